@@ -1,14 +1,13 @@
 """FP8 weights, read together with their scales."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from precision_lab.errors import InputError
-from precision_lab.models.weights.tensors import FLOATS, Tensor
+from precision_lab.models.weights.tensors import FLOATS, Decoded, Tensor
 
 # What stands in place of `weight` in the name of its scale. Each is multiplied, even the one called `inv`.
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale")
@@ -18,12 +17,15 @@ _USUAL_BLOCK = 128
 
 
 @dataclass(frozen=True)
-class Scaled(Tensor):
+class Scaled(Decoded):
     """An FP8 tensor that reads as float32. Each entry of `scale` covers a `block` of rows and columns."""
 
     scale: Tensor
     block: tuple[int, int]
-    is_decoded = True
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.bytes + self.scale.bytes
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         values = super().read(start, stop).astype(np.float32)
@@ -31,10 +33,6 @@ class Scaled(Tensor):
         scales = np.concatenate(list(self.scale.chunks())).astype(np.float32)
         grid = scales.reshape(-(-self.shape[0] // self.block[0]), -1)
         return values * grid[rows // self.block[0]][:, columns // self.block[1]].reshape(values.shape)
-
-    def chunks(self, size: int = 2**21) -> Iterator[np.ndarray]:
-        rows = max(1, size // math.prod(self.shape[1:]))
-        return (self.read(i, min(i + rows, self.shape[0])).ravel() for i in range(0, self.shape[0], rows))
 
 
 def decode(tensors: dict[str, Tensor], raw: dict[str, Any], model: str) -> tuple[dict[str, Tensor], set[str]]:

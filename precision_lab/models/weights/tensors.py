@@ -40,7 +40,12 @@ class Tensor:
     shape: tuple[int, ...]
     offset: int
     bytes: int
-    is_decoded: ClassVar[bool] = False  # a stored format's subclass reads it as plain floats, whatever its `dtype`
+    is_decoded: ClassVar[bool] = False
+
+    @property
+    def stored_bytes(self) -> int:
+        """All that the file spends on it, scales and zero points included."""
+        return self.bytes
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Rows `start` to `stop`, in the stored dtype. They are copied: mapped pages would stay resident."""
@@ -58,6 +63,17 @@ class Tensor:
     def take(self, rows: np.ndarray) -> np.ndarray:
         distinct, places = np.unique(rows, return_inverse=True)
         return np.concatenate([self.read(row, row + 1) for row in distinct.tolist()])[places]
+
+
+@dataclass(frozen=True)
+class Decoded(Tensor):
+    """A weight in a stored format, which `dtype` names. A subclass's `read` gives its rows as float32."""
+
+    is_decoded = True
+
+    def chunks(self, size: int = 2**21) -> Iterator[np.ndarray]:
+        rows = max(1, size // math.prod(self.shape[1:]))
+        return (self.read(i, min(i + rows, self.shape[0])).ravel() for i in range(0, self.shape[0], rows))
 
 
 def are_equal(first: Tensor, second: Tensor) -> bool:
