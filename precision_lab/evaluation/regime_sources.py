@@ -1,9 +1,10 @@
 """A model under a regime, as a `LogitSource`. Those of one model share each read of its weights."""
 
+import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,85 +17,129 @@ from precision_lab.evaluation.comparison import compare
 from precision_lab.evaluation.memory import check_evaluation
 from precision_lab.evaluation.plan import Plan, longest, plan_for
 from precision_lab.evaluation.programs import Programs
-from precision_lab.evaluation.sources import LogitsBySlice
-from precision_lab.evaluation.streaming import Streams, run_stages
+from precision_lab.evaluation.sources import LogitsBySlice, LogitSource
+from precision_lab.evaluation.streaming import Streams, run_stages, threads_for
 from precision_lab.evaluation.threads import Progress, ignore, map_in_threads
 from precision_lab.models.staged import Stage, StagedModel, count_parameters
 from precision_lab.numerics.regime import Regime
 
 
-class SharedPass:
-    """Its `sources` go through the stages together. `progress` is told of work in units of scored positions."""
-
-    def __init__(
-        self, model: StagedModel, regimes: Sequence[Regime], programs: Programs, plan: Plan, progress: Progress = ignore
-    ) -> None:
-        programs.check(*regimes)
-        self._model, self._regimes, self._programs, self._plan = model, regimes, programs, plan
-        self._hidden: tuple[Sequence[Batch], dict[Regime, list[jax.Array]]] = (), {}
-        self._errors = dict.fromkeys(regimes, HiddenErrors.empty(len(model.stages)))
-        put, head = programs.backend.partitioner.put_weights, model.head.weight
-        self._head_rows = functools.lru_cache(plan.threads + 1)(lambda *ends: put(model.read(head, slice(*ends))))
-        total = sum(map(_work, model.stages)) + count_parameters([head])
-        self._progress = lambda positions, weights: progress(positions * weights / total)
+class Candidate(Protocol):
+    """Another model with the same stages as the one that it is compared with, and the regime that it runs in."""
 
     @property
-    def sources(self) -> list["ModelInRegime"]:
-        return [ModelInRegime(self, each, each.name, self._model.head.weight.shape[0]) for each in self._regimes]
+    def name(self) -> str: ...
 
-    def logits(self, regime: Regime, batches: Sequence[Batch], chunks: Sequence[np.ndarray]) -> LogitsBySlice:
-        if self._hidden[0] is not batches or regime not in self._hidden[1]:
+    @property
+    def model(self) -> StagedModel: ...
+
+    @property
+    def regime(self) -> Regime: ...
+
+
+class _Streamed:
+    """A model, with the programs and the slices of its head that its regimes share."""
+
+    def __init__(self, model: StagedModel, programs: Programs, regimes: Sequence[Regime], plan: Plan) -> None:
+        programs.check(*regimes)
+        self.model, self.programs, self.regimes = model, programs, regimes
+        put, head = programs.backend.partitioner.put_weights, model.head.weight
+        self.head_rows = functools.lru_cache(plan.threads + 1)(lambda *ends: put(model.read(head, slice(*ends))))
+
+
+@dataclass(frozen=True, eq=False)
+class ModelInRegime:
+    shared: "SharedPass"
+    name: str
+    streamed: _Streamed
+    regime: Regime
+
+    @property
+    def vocabulary(self) -> int:
+        return self.streamed.model.head.weight.shape[0]
+
+    def logits(self, batches: Sequence[Batch], chunks: Sequence[np.ndarray]) -> LogitsBySlice:
+        return self.shared.logits(self, batches, chunks)
+
+
+class SharedPass:
+    """Its `sources` go through the stages abreast. `progress` is told of work in units of scored positions."""
+
+    def __init__(
+        self,
+        model: StagedModel,
+        regimes: Sequence[Regime],
+        programs: Programs,
+        plan: Plan,
+        progress: Progress = ignore,
+        candidates: Sequence[Candidate] = (),
+    ) -> None:
+        self._model, self._backend, self._plan = model, programs.backend, plan
+        original = _Streamed(model, programs, regimes, plan)
+        self.sources = [ModelInRegime(self, regime.name, original, regime) for regime in regimes]
+        for other in candidates:
+            streamed = _Streamed(other.model, Programs(other.model, self._backend), [other.regime], plan)
+            self.sources.append(ModelInRegime(self, other.name, streamed, other.regime))
+        self._hidden: tuple[Sequence[Batch], dict[ModelInRegime, list[jax.Array]]] = (), {}
+        self._errors = dict.fromkeys(self.sources, HiddenErrors.empty(len(model.stages)))
+        self._compile = programs.compile
+        total = sum(map(_work, model.stages)) + count_parameters([model.head.weight])
+        self._progress = lambda positions, weights: progress(positions * weights / total)
+
+    def logits(self, source: ModelInRegime, batches: Sequence[Batch], chunks: Sequence[np.ndarray]) -> LogitsBySlice:
+        if self._hidden[0] is not batches or source not in self._hidden[1]:
             self._hidden = batches, self._run(batches)
         is_scored = np.concatenate([batch.is_scored.ravel() for batch in batches])
-        take, head = self._programs.compile("take", _take_rows, regime), self._programs.head(regime)
-        inputs = take(self._hidden[1].pop(regime), list(np.flatnonzero(is_scored).astype(np.int32)[np.array(chunks)]))
-        positions = is_scored.sum() / len(self._regimes)
+        take, head = self._compile("take", _take_rows, source.regime), source.streamed.programs.head(source.regime)
+        inputs = take(self._hidden[1].pop(source), list(np.flatnonzero(is_scored).astype(np.int32)[np.array(chunks)]))
+        positions = is_scored.sum() / len(self.sources)
 
         def of_slice(tokens: slice) -> Iterator[Any]:
-            rows = self._head_rows(tokens.start, tokens.stop)
+            rows = source.streamed.head_rows(tokens.start, tokens.stop)
             self._progress(positions, rows.size)
             return (head(chunk, rows) for chunk in inputs)
 
         return of_slice
 
     def layers(self) -> pd.DataFrame:
-        """For each regime and stage, how far its hidden states lay from the first regime's."""
+        """For each source and stage, how far its hidden states lay from the first source's."""
         scopes = [stage.scope for stage in self._model.stages]
         places = {"scope": scopes, "module": list(map(self._model.module_name, scopes))}
-        errors = {regime: jax.device_get(own) for regime, own in self._errors.items()}
-        tables = [{"regime": r.name, **places, **own.columns()} for r, own in errors.items()]
+        errors = {source: jax.device_get(own) for source, own in self._errors.items()}
+        tables = [{"regime": source.name, **places, **own.columns()} for source, own in errors.items()]
         return pd.concat(map(pd.DataFrame, tables), ignore_index=True)
 
-    def _run(self, batches: Sequence[Batch]) -> dict[Regime, list[jax.Array]]:
-        """Each regime's last hidden states, by batch. Nothing leaves the device."""
-        passes = run_stages(self._model, self._programs, self._regimes, batches, self._plan)
-        for number, (stage, streams) in enumerate(passes):
-            measure = functools.partial(self._measure, number, streams, list(map(stage.side_of, batches)))
-            list(map_in_threads(self._programs.backend, self._plan.threads, measure, self._regimes))
-            self._progress(sum(batch.is_scored.sum() for batch in batches), _work(stage))
-        return {regime: [stream.hidden for stream in streams.pop(regime)] for regime in self._regimes}
+    def _run(self, batches: Sequence[Batch]) -> dict[ModelInRegime, list[jax.Array]]:
+        """Each source's last hidden states, by batch. Nothing leaves the device."""
+        backend, plan = self._backend, self._plan
+        models = list(dict.fromkeys(source.streamed for source in self.sources))
+        with contextlib.ExitStack() as stack:
+            passes = [run_stages(each.model, each.programs, each.regimes, batches, plan) for each in models]
+            for each in passes:
+                stack.callback(each.close)
+            for number, stage in enumerate(self._model.stages):
+                # One model's weights are then decoded while another's are multiplied.
+                threads = min(threads_for(stage, batches, plan), len(passes))
+                left = dict(zip(models, map_in_threads(backend, threads, next, passes), strict=True))
+                streams = {source: left[source.streamed][1] for source in self.sources}
+                measure = functools.partial(self._measure, number, streams, list(map(stage.side_of, batches)))
+                list(map_in_threads(backend, plan.threads, measure, self.sources))
+                self._progress(sum(batch.is_scored.sum() for batch in batches), _work(stage))
+        return {source: [stream.hidden for stream in own.pop(source.regime)] for source, own in streams.items()}
 
-    def _measure(self, stage: int, streams: Streams, batches: Sequence[Batch], regime: Regime) -> None:
-        including = self._programs.compile("distances", HiddenErrors.including, regime)
-        for reference, own, batch in zip(streams[self._regimes[0]], streams[regime], batches, strict=True):
-            errors = self._errors[regime]
-            self._errors[regime] = including(errors, np.int32(stage), reference.hidden, own.hidden, batch.is_scored)
-
-
-@dataclass(frozen=True)
-class ModelInRegime:
-    shared: SharedPass
-    regime: Regime
-    name: str
-    vocabulary: int
-
-    def logits(self, batches: Sequence[Batch], chunks: Sequence[np.ndarray]) -> LogitsBySlice:
-        return self.shared.logits(self.regime, batches, chunks)
+    def _measure(
+        self, stage: int, streams: Mapping[ModelInRegime, Streams], batches: Sequence[Batch], source: ModelInRegime
+    ) -> None:
+        including = self._compile("distances", HiddenErrors.including, source.regime)
+        references, owns = (streams[each][each.regime] for each in (self.sources[0], source))
+        for reference, own, batch in zip(references, owns, batches, strict=True):
+            errors = self._errors[source]
+            self._errors[source] = including(errors, np.int32(stage), reference.hidden, own.hidden, batch.is_scored)
 
 
 class Comparison(NamedTuple):
-    positions: pd.DataFrame  # a row for each regime and scored position
-    layers: pd.DataFrame  # a row for each regime and stage
+    positions: pd.DataFrame  # a row for each source and scored position
+    layers: pd.DataFrame  # a row for each source and stage
 
 
 def compare_regimes(
@@ -104,13 +149,20 @@ def compare_regimes(
     programs: Programs,
     progress: Progress = ignore,
     plan: Plan | None = None,
+    *,
+    candidates: Sequence[Candidate] = (),
+    others: Sequence[LogitSource] = (),
 ) -> Comparison:
-    """Compares each of `regimes` with the first. `progress` is told each share of the work as it is done."""
-    plan = plan or plan_for(model, longest(windows), programs.backend, len(regimes))
+    """Compares each of `regimes` with the first, and then `candidates` and `others` with it too.
+
+    `progress` is told each share of the work as it is done.
+    """
+    streamed = [*regimes, *(candidate.regime for candidate in candidates)]
+    plan = plan or plan_for(model, longest(windows), programs.backend, len(streamed))
     scored = sum(len(window.scored) for window in windows)
-    shared = SharedPass(model, regimes, programs, plan, lambda positions: progress(positions / scored))
-    check_evaluation(model, programs, regimes, [batch for group in plan.groups(windows) for batch in group])
-    return Comparison(compare(shared.sources, windows, programs.backend, plan), shared.layers())
+    shared = SharedPass(model, regimes, programs, plan, lambda positions: progress(positions / scored), candidates)
+    check_evaluation(model, programs, streamed, [batch for group in plan.groups(windows) for batch in group])
+    return Comparison(compare([*shared.sources, *others], windows, programs.backend, plan), shared.layers())
 
 
 def _take_rows(by_batch: Sequence[jax.Array], chunks: Sequence[jax.Array]) -> list[jax.Array]:

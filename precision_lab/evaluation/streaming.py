@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -26,7 +26,7 @@ _SMALL_STAGE = 2**25
 
 def run_stages(
     model: StagedModel, programs: Programs, regimes: Sequence[Regime], batches: Sequence[Batch], plan: Plan = Plan()
-) -> Iterator[tuple[Stage, Streams]]:
+) -> Generator[tuple[Stage, Streams], None, None]:
     """Pushes every regime's own hidden states through each stage, and yields them as they leave it.
 
     The one dictionary is updated in place, so that only one stage's states are alive at a time.
@@ -40,9 +40,13 @@ def run_stages(
                     for regime in regimes:
                         streams[regime][i] = embed(programs.stage(stage, regime), stage.entering(streams[regime][i]))
             else:
-                is_small = all(working_values(stage, *stage.side_of(b).tokens.shape) <= _SMALL_STAGE for b in batches)
-                _advance(programs, stage, read(stage), streams, plan.threads if is_small else 1)
+                _advance(programs, stage, read(stage), streams, threads_for(stage, batches, plan))
             yield stage, streams
+
+
+def threads_for(stage: Stage, batches: Sequence[Batch], plan: Plan) -> int:
+    is_small = all(working_values(stage, *stage.side_of(batch).tokens.shape) <= _SMALL_STAGE for batch in batches)
+    return plan.threads if is_small else 1
 
 
 @contextlib.contextmanager

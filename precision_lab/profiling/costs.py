@@ -58,6 +58,11 @@ class Costs:
         counts = {site: n for site, n in self.weights.items() if "head" not in site.roles}
         return sum(n * _weight_bits(regime, site) for site, n in counts.items()) / sum(counts.values())
 
+    def bits_per_weight(self, regime: Regime, parameters: int) -> float:
+        """Over all `parameters`, as a file would hold them. Those that no product reads are in the compute format."""
+        multiplied = sum(n * _weight_bits(regime, site) for site, n in self.weights.items())
+        return (multiplied + (parameters - self.weights.total()) * regime.compute_format.bits) / parameters
+
     def of(self, regime: Regime) -> dict[str, float]:
         """`fp32_flop_share` is of all matmul FLOPs. Bytes count every result, as if nothing were fused."""
         bits = {site: regime.decide(site)[0].stored_bits for site in self.values}

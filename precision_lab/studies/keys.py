@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 import pydantic
@@ -144,6 +145,48 @@ class RegimesConfig(StudyConfig):
 
     def regimes_used(self) -> tuple[Regime, ...]:
         return self.regimes
+
+
+class CandidateKeys(Record):
+    """Written as a mapping, or as its `model` alone."""
+
+    model: Location
+    regime: Annotated[Regime, PlainValidator(get_regime), PlainSerializer(abridge)] = get_regime("fp32")
+    name: Annotated[str, Field(min_length=1)] | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or PurePath(os.path.abspath(self.model)).name  # noqa: PTH100 (a link keeps its own name)
+
+
+def _read_candidates(specs: Any) -> list[Any]:
+    is_one = isinstance(specs, str) and os.path.exists(os.path.expanduser(specs))  # noqa: PTH110, PTH111
+    specs = [] if specs in (None, "") else [specs] if is_one else _listed(specs)
+    return [{"model": spec} if isinstance(spec, str | os.PathLike) else spec for spec in specs]
+
+
+class CandidatesConfig(RegimesConfig):
+    candidates: Annotated[tuple[CandidateKeys, ...], BeforeValidator(_read_candidates)] = Field(
+        (),
+        description="Other checkpoints of the same model: hub names, folders or .gguf files, "
+        "or {model: X, regime: bf16, name: Y}",
+    )
+
+    def regimes_used(self) -> tuple[Regime, ...]:
+        return tuple(dict.fromkeys([*self.regimes, *(candidate.regime for candidate in self.candidates)]))
+
+    @pydantic.model_validator(mode="after")
+    def _names_each_row_once(self) -> Self:
+        _read_regimes(self.regimes_used())
+        names = [regime.name for regime in self.regimes]
+        for candidate in self.candidates:
+            if candidate.label in names:
+                raise InputError(
+                    f"Two rows would be named {candidate.label!r}. Give the candidate a name of its own, "
+                    f"as in 'candidates=[{{model: {candidate.model}, name: mine}}]'."
+                )
+            names.append(candidate.label)
+        return self
 
 
 class TextSpec(NamedTuple):

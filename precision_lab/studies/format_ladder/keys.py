@@ -1,1 +1,5 @@
-from precision_lab.studies.kl_vs_fp32.keys import Config as Config
+from precision_lab.studies.keys import ModelOnTextConfig, PlannedConfig
+
+
+class Config(ModelOnTextConfig, PlannedConfig):
+    pass

@@ -29,7 +29,8 @@ def column(row: Any) -> Cells:
     def fixed(value: float, spec: str) -> str:
         return format(value, spec) if abs(value) < 1e5 else scientific(value)
 
-    return {
+    bits: Cells = {"bits a weight": f"{row.bits_per_weight:.3g}"} if hasattr(row, "bits_per_weight") else {}
+    return bits | {
         "KL mean (nats)": scientific(row.kl_mean),
         ("KL mean (nats)", "95% interval"): span(row.kl_mean_low, row.kl_mean_high, scientific),
         "KL median": scientific(row.kl_median),

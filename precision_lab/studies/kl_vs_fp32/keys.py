@@ -1,5 +1,5 @@
-from precision_lab.studies.keys import ModelOnTextConfig, PlannedConfig
+from precision_lab.studies.keys import CandidatesConfig, ModelOnTextConfig, PlannedConfig
 
 
-class Config(ModelOnTextConfig, PlannedConfig):
+class Config(CandidatesConfig, ModelOnTextConfig, PlannedConfig):
     pass

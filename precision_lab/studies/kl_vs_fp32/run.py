@@ -13,31 +13,45 @@ from precision_lab.evaluation.staged_subject import StagedSubject
 from precision_lab.numerics.presets import fused_twin, get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.studies.base import Context, Outcome
+from precision_lab.studies.candidates import Opened, open_candidates
 from precision_lab.studies.inputs import Inputs, describe_plan, open_inputs
+from precision_lab.studies.kl_vs_fp32.candidates import with_candidates
 from precision_lab.studies.kl_vs_fp32.findings import display, findings
 from precision_lab.studies.kl_vs_fp32.keys import Config
 
 
 def run(config: Config, context: Context) -> Outcome:
     inputs = open_inputs(config.model, config.text_spec, config.seq_len)
-    return compare(inputs, config.regimes, context, store_tokens=config.store_tokens)
+    candidates = open_candidates(config.candidates, inputs)
+    outcome = compare(inputs, config.regimes, context, candidates, store_tokens=config.store_tokens)
+    return with_candidates(outcome, inputs, config.regimes, candidates) if candidates else outcome
 
 
-def compare(inputs: Inputs, regimes: Sequence[Regime], context: Context, *, store_tokens: bool) -> Outcome:
+def compare(
+    inputs: Inputs,
+    regimes: Sequence[Regime],
+    context: Context,
+    candidates: Sequence[Opened] = (),
+    *,
+    store_tokens: bool,
+) -> Outcome:
     model, programs = placed(inputs.pretrained, context.backend), Programs(inputs.pretrained, context.backend)
-    positions, layers = compare_regimes(model, inputs.windows, regimes, programs, context.progress)
-    summary = summarise(positions).assign(emulated=list(map(context.backend.emulates, regimes)))
+    positions, layers = compare_regimes(
+        model, inputs.windows, regimes, programs, context.progress, candidates=candidates
+    )
+    run_in = [*regimes, *(candidate.regime for candidate in candidates)]
+    summary = summarise(positions).assign(emulated=list(map(context.backend.emulates, run_in)))
     if store_tokens:
         positions = _spell(positions, inputs.tokenizer)
     else:  # the predictions would give the text away too
         positions = positions.drop(columns=["token_id", "top1_id", "top1_id_fp32"])
     subject = StagedSubject(model, inputs.windows, programs)
-    fusion = _about_fusion(subject, dict(zip(regimes, summary.kl_mean, strict=True)))
+    fusion = _about_fusion(subject, dict(zip(regimes, summary.kl_mean[: len(regimes)], strict=True)))
     return Outcome(
         tables={"summary": summary, "positions": positions, "layers": layers},
         display=display(summary),
         findings=findings(summary, layers) + fusion,
-        identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(regimes)),
+        identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(run_in)),
     )
 
 

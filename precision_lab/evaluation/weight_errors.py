@@ -1,0 +1,62 @@
+"""How far a candidate's weights lie from the original's, noted while a pass reads them anyway."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from precision_lab.models.staged import Architecture, StagedModel, Weight
+
+_VALUES_AT_ONCE = 2**16  # which stay in a core's cache
+
+
+def twins(original: Architecture, other: Architecture) -> Iterator[tuple[Weight, Weight]]:
+    """The weights that play the same part in two models of one shape. Only one of the two may tie its head."""
+    for stage, twin in zip(original.stages, other.stages, strict=True):
+        yield from ((weight, twin.weights[key]) for key, weight in stage.weights.items())
+    yield original.head.weight, other.head.weight
+
+
+class HeldAgainst:
+    """`model` as a `StagedModel` that also compares what is read of it with `original`.
+
+    Decoding is most of what a candidate costs, so no weight is decoded a second time for this.
+    """
+
+    def __init__(self, model: StagedModel, original: StagedModel) -> None:
+        self.stages, self.head, self.module_name = model.stages, model.head, model.module_name
+        self._model, self._original = model, original
+        self._twins: dict[str, Weight] = {}
+        for theirs, own in twins(original, model):
+            self._twins.setdefault(own.path, theirs)
+        self._squares: dict[str, dict[range, np.ndarray]] = defaultdict(dict)  # by path, and then by rows
+
+    def read(self, weight: Weight, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
+        values = self._model.read(weight, rows)
+        if weight.path in self._twins and isinstance(rows, slice):
+            seen, span = self._squares[weight.path], range(weight.shape[0])[rows]
+            if span and span not in seen:
+                seen[span] = _squares(values, self._original.read(self._twins[weight.path], rows))
+        return values
+
+    def relative_error(self, weight: Weight) -> float:
+        """‖W − W₀‖ / ‖W₀‖ over the whole of one of its weights, in the Frobenius norm."""
+        seen, count = self._squares[weight.path], weight.shape[0]
+        if sorted(row for span in seen for row in span) != list(range(count)):  # an embedding is only looked up
+            seen.clear()
+            step = max(1, 2**6 * _VALUES_AT_ONCE // math.prod(weight.shape[1:]))
+            for start in range(0, count, step):
+                self.read(weight, slice(start, min(start + step, count)))
+        error, length = np.sum([seen[span] for span in sorted(seen, key=min)], axis=0)
+        return 0.0 if error == 0 else math.sqrt(error / length) if length else math.inf
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _squares(values: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """The sums of the squares of the difference, and of `original`."""
+    values, original, total = np.ravel(values), np.ravel(original), np.zeros(2)
+    for start in range(0, len(values), _VALUES_AT_ONCE):
+        own, theirs = (x[start : start + _VALUES_AT_ONCE].astype(np.float32, copy=False) for x in (values, original))
+        total += [np.einsum("i,i", x, x) for x in (own - theirs, theirs)]
+    return total

@@ -1,0 +1,57 @@
+"""What a run with candidates adds: bits per weight, and the tensors that lost most."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import pandas as pd
+
+from precision_lab.analysis.ranking import worst
+from precision_lab.models.staged import count_parameters, weights_of
+from precision_lab.numerics.regime import Regime
+from precision_lab.profiling.costs import count_costs
+from precision_lab.report.numbers import percent, scientific
+from precision_lab.studies.base import Outcome
+from precision_lab.studies.candidates import Opened
+from precision_lab.studies.inputs import Inputs
+from precision_lab.studies.kl_vs_fp32.findings import display
+
+
+def with_candidates(
+    outcome: Outcome, inputs: Inputs, regimes: Sequence[Regime], candidates: Sequence[Opened]
+) -> Outcome:
+    costs = count_costs(inputs.pretrained, inputs.windows[0])
+    parameters = count_parameters(weights_of(inputs.pretrained).values())
+    bits = [
+        *(costs.bits_per_weight(regime, parameters) for regime in regimes),
+        *(c.bits_per_weight for c in candidates),
+    ]
+    summary = outcome.tables["summary"].assign(bits_per_weight=bits)
+    tensors = pd.concat([candidate.tensors(inputs.pretrained) for candidate in candidates], ignore_index=True)
+    return dataclasses.replace(
+        outcome,
+        tables={**outcome.tables, "summary": summary, "tensors": tensors},
+        display=display(summary),
+        findings=[*outcome.findings, *_ranking(summary[len(regimes) :]), *_losses(tensors)],
+        identity={**outcome.identity, "candidates": {each.name: each.identity() for each in candidates}},
+    )
+
+
+def _ranking(rows: pd.DataFrame) -> list[str]:
+    if len(rows) < 2:
+        return []
+    ranked = [
+        f"{row.regime} ({scientific(row.kl_mean)} nats at {row.bits_per_weight:.3g} bits a weight)"
+        for row in rows.sort_values("kl_mean", kind="stable").itertuples()
+    ]
+    return [f"From the closest candidate to the farthest: {', '.join(ranked)}."]
+
+
+def _losses(tensors: pd.DataFrame) -> list[str]:
+    def about(name: str, rows: pd.DataFrame) -> str:
+        if (rows.relative_error == 0).all():
+            return f"{name} holds the original's weights exactly."
+        most = worst(rows, rows.relative_error, 3).query("relative_error != 0")
+        listed = (f"{row.tensor} ({row.stored_dtype}, {percent(row.relative_error)})" for row in most.itertuples())
+        return f"{name} lost most, relative to each tensor's norm, in {', '.join(listed)}."
+
+    return [about(str(name), rows) for name, rows in tensors.groupby("regime", sort=False)]
