@@ -46,6 +46,7 @@ def differences(runs: Mapping[str, Run]) -> list[str]:
     return [
         *_varying("The studies differ", each(lambda manifest: manifest.get("study"))),
         *_models(each(lambda manifest: manifest.get("model"))),
+        *_by_key("The candidate {} differs in its fingerprint", each(_candidates)),
         *_texts(each(lambda manifest: manifest.get("text"))),
         *_regimes(each(lambda manifest: manifest.get("regimes") or None)),
         *_by_key("{} is run differently", each(lambda manifest: manifest.get("execution"))),
@@ -54,6 +55,10 @@ def differences(runs: Mapping[str, Run]) -> list[str]:
         *_by_key("The key {} differs", {letter: _settings(run) for letter, run in runs.items()}),
         *_varying("JAX's version differs", each(lambda manifest: manifest.get("versions", {}).get("jax"))),
     ]
+
+
+def _candidates(manifest: Mapping[str, Any]) -> dict[str, str]:
+    return {name: candidate["fingerprint"] for name, candidate in manifest.get("candidates", {}).items()}
 
 
 def _fp32_products(manifest: Mapping[str, Any]) -> str:

@@ -53,6 +53,12 @@ def text_heading(text: Mapping[str, Any]) -> str:
     return f"{text['name']} ({', '.join(counts)})"
 
 
+def about_candidate(candidate: Mapping[str, Any]) -> str:
+    besides = f", with {quantised}" if (quantised := candidate.get("also_quantised")) else ""
+    stored = f"weights in {', '.join(candidate['stored_dtypes'])}"
+    return f"{candidate['name']}: {stored}{besides}; run in {candidate['regime']}"
+
+
 def about_plan(plan: Mapping[str, Any]) -> str:
     weights = "stay on the device" if plan["resident"] else "are read a block ahead"
     return (

@@ -15,7 +15,7 @@ from rich.text import Text
 from precision_lab.errors import plain
 from precision_lab.numerics.presets import get_regime
 from precision_lab.report.lines import print_pairs, say
-from precision_lab.report.provenance import about_plan, about_products, text_heading
+from precision_lab.report.provenance import about_candidate, about_plan, about_products, text_heading
 from precision_lab.runs.results import Run
 
 
@@ -27,7 +27,8 @@ def print_run(run: Run) -> None:
         pd.DataFrame(shown["data"], index=pd.Index(shown["index"], name=shown["title"]), columns=shown["columns"])
     )
     products, regimes = manifest.get("products", {}), map(get_regime, manifest.get("regimes", []))
-    print_pairs({each.name: each.describe(native_fp8=products.get("native_fp8", False)) for each in regimes})
+    described = {each.name: each.describe(native_fp8=products.get("native_fp8", False)) for each in regimes}
+    print_pairs(described | {name: about_candidate(each) for name, each in manifest.get("candidates", {}).items()})
     for sentence in about_products(products):
         say(f"\n{sentence}")
     if (plan := manifest.get("plan", {})).get("device_memory"):

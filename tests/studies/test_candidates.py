@@ -9,6 +9,7 @@ from scipy.special import log_softmax
 import precision_lab as pl
 from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import read_weights
+from precision_lab.studies.experiments import get_experiment
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -71,8 +72,6 @@ def test_each_tensor_has_its_error_and_its_bits(run, tiny, halved):
 
 
 def test_its_config_names_the_same_candidates_again(run):
-    from precision_lab.studies.experiments import get_experiment
-
     (job,) = get_experiment(str(run.path / "config.yaml")).jobs({})
     assert [(each.label, each.regime.name) for each in job.config.candidates] == [
         ("halved", "fp32"),

@@ -7,7 +7,7 @@ from precision_lab.report import canvas
 from precision_lab.report.canvas import KL_LABEL, without_reference
 from precision_lab.report.dots import draw, height, regime_dot, with_run_labels
 from precision_lab.report.gallery import TURNS, Chart, Tables
-from precision_lab.studies.kl_vs_fp32 import by_layer, by_position, passage
+from precision_lab.studies.kl_vs_fp32 import by_layer, by_position, by_size, passage
 
 
 def kl_by_regime(summary: pd.DataFrame) -> Figure:
@@ -59,4 +59,14 @@ DETAILS = [
         f"These are the values between layers. Those inside one can be far larger: activation_audit sees them. {TURNS}",
     ),
 ]  # fmt: skip
-CHARTS = [MEANS, *DETAILS]
+OF_CANDIDATES = [
+    Chart(
+        by_size.kl_by_size, "summary", "regime kl_mean bits_per_weight", "KL against size",
+        "Lower and further left is better. Bits are over all weights, embeddings and scales included.",
+    ),
+    Chart(
+        by_size.worst_tensors, "tensors", "regime scope relative_error", "The tensors that lost most",
+        "‖W − W₀‖ / ‖W₀‖. A method that moves scale between tensors, as AWQ does, shows here though it loses little.",
+    ),
+]  # fmt: skip
+CHARTS = [MEANS, *OF_CANDIDATES, *DETAILS]
