@@ -54,7 +54,7 @@ def render(runs: Sequence[Run], charts_of: ChartsOf, left_out: Sequence[str] = (
         differences=differences(by_letter),
         cautions={letter: cautions(run, stored[letter][1]) for letter, run in by_letter.items()},
         exhibits=list(exhibits({labels[letter]: (charts[letter], tables) for letter, (tables, _) in stored.items()})),
-        other_names=[fmt.name for fmt in FORMATS] + [name for r in runs for name in r.manifest.get("candidates", {})],
+        other_names=[
             *(fmt.name for fmt in FORMATS),
             *(name for r in runs for name in r.manifest.get("candidates", {})),
         ],
