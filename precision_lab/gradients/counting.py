@@ -7,7 +7,6 @@ to skip, and so need no strict options.
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,14 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from precision_lab.analysis.underflow import Spectrum, realised_row
+from precision_lab.gradients.bits import (
+    bits_at_least,
+    bits_of,
+    float_dtype,
+    infinity_like,
+    magnitude_of,
+    reduce_jointly,
+)
 from precision_lab.numerics.extremes import integer_range
 from precision_lab.numerics.formats import Format
 
@@ -38,7 +45,7 @@ class _Tally(NamedTuple):
 
 def spectra_of(arrays: Sequence[Any], empty: Spectrum) -> list[Spectrum]:
     """Those of arrays of at most 32 bits, with the edges of `empty`."""
-    limits = jax.device_put(_bits_at_least(empty.limits, np.float32))
+    limits = jax.device_put(bits_at_least(empty.limits, np.float32))
     tallies = _tallied([(x,) for x in arrays], lambda x: _histogram(x, limits))
     return [
         empty.filled(counts, np.ldexp(high * 2**_HALF + low, -23), float(peaks.view(np.float32)[0]))
@@ -51,7 +58,7 @@ def realised_counts(pairs: Sequence[tuple[Any, Any]], fmt: Format, scale: float)
     fraction, exponent = math.frexp(scale)
     leading = math.floor(fraction * 2**_HALF) / 2**_HALF
     parts = np.array([leading, fraction - leading], np.float32), np.int32(exponent)
-    normal = {4: _bits_at_least(fmt.smallest_normal, np.float32), 8: _bits_at_least(fmt.smallest_normal, np.float64)}
+    normal = {4: bits_at_least(fmt.smallest_normal, np.float32), 8: bits_at_least(fmt.smallest_normal, np.float64)}
     parts, normal = jax.device_put((parts, normal))
     tallies = _tallied(pairs, lambda x, y: _comparison(x, y, normal[y.dtype.itemsize], *parts))
     with np.errstate(over="ignore", invalid="ignore"):
@@ -108,17 +115,13 @@ def _tiles(x: Any) -> Iterator[jax.Array]:
 @functools.partial(jax.jit, static_argnums=2)
 def _tile(x: jax.Array, number: int, size: int) -> jax.Array:
     """The bits of some values as FP32, or FP64 if they are that. Zeros fill it up, as they count for nothing."""
-    if x.dtype == jnp.bfloat16:  # a conversion may flush its subnormals
-        bits = x.view(jnp.uint16).astype(jnp.int32) << 16
-    else:
-        bits = x.view(jnp.int64) if x.dtype.itemsize == 8 else x.astype(jnp.float32).view(jnp.int32)
-    return jnp.pad(bits.ravel(), (0, -x.size % size if x.size else size)).reshape(-1, size)[number]
+    return jnp.pad(bits_of(x).ravel(), (0, -x.size % size if x.size else size)).reshape(-1, size)[number]
 
 
 @jax.jit
 def _histogram(bits: jax.Array, limits: jax.Array) -> _Tally:
     """By the number of a spectrum's edges that a magnitude reaches: the count, and both halves of the fractions."""
-    magnitude = _magnitude(bits).view(jnp.uint32)
+    magnitude = magnitude_of(bits).view(jnp.uint32)
     # As if FP32's exponents went 23 further down. The field of 2^-149 is then 1, and no value is subnormal.
     renormalised = magnitude.astype(jnp.float32).view(jnp.uint32) - (126 << 23)
     key = jnp.where(magnitude < 1 << 23, renormalised, magnitude + (23 << 23))
@@ -127,18 +130,18 @@ def _histogram(bits: jax.Array, limits: jax.Array) -> _Tally:
     places, bins = jnp.where(magnitude > 0, reached.astype(jnp.int32), 0), jnp.zeros(Spectrum.bins(len(limits)), "u4")
     terms = (np.uint32(1), fraction >> _HALF, fraction & (2**_HALF - 1))
     counts = [bins.at[places].add(term, mode="promise_in_bounds", wrap_negative_indices=False) for term in terms]
-    return _Tally(jnp.stack(counts), integer_range(_magnitude(bits), [0])[1][None])
+    return _Tally(jnp.stack(counts), integer_range(magnitude_of(bits), [0])[1][None])
 
 
 @jax.jit
 def _comparison(x: jax.Array, y: jax.Array, normal: jax.Array, fraction: jax.Array, exponent: jax.Array) -> _Tally:
     """Of the bits of exact values and scaled ones. The scale is the sum of `fraction`, times 2^`exponent`."""
-    wide = _floats(y)
-    x_size, y_size = _magnitude(x), _magnitude(y)
-    outcomes = (True, y_size == 0, (y_size > 0) & (y_size < normal), y_size >= _infinity(y))
+    wide = float_dtype(y)
+    x_size, y_size = magnitude_of(x), magnitude_of(y)
+    outcomes = (True, y_size == 0, (y_size > 0) & (y_size < normal), y_size >= infinity_like(y))
     flags = [((x_size > 0) & outcome).astype(jnp.uint32) for outcome in outcomes]
-    *counts, x_peak, y_peak = _jointly([*flags, x_size, y_size], [jax.lax.add] * len(flags) + [jax.lax.max] * 2)
-    is_nonfinite = (x_peak >= _infinity(x)) | (y_peak >= _infinity(y))
+    *counts, x_peak, y_peak = reduce_jointly([*flags, x_size, y_size], [jax.lax.add] * len(flags) + [jax.lax.max] * 2)
+    is_nonfinite = (x_peak >= infinity_like(x)) | (y_peak >= infinity_like(y))
 
     (x, x_unit), (y, y_unit) = _normalised(x, x_peak), _normalised(y, y_peak)
     unit = jnp.maximum(x_unit + exponent, y_unit)
@@ -153,7 +156,7 @@ def _comparison(x: jax.Array, y: jax.Array, normal: jax.Array, fraction: jax.Arr
 
 def _normalised(bits: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Floats under 2^`_PEAK`, and the exponent of their unit. A subnormal gets there with all its digits."""
-    info, magnitude = np.finfo(_floats(bits)), _magnitude(bits)
+    info, magnitude = np.finfo(float_dtype(bits)), magnitude_of(bits)
     field, top = jnp.maximum(magnitude >> info.nmant, 1), jnp.maximum(peak >> info.nmant, 1)
     significand = (magnitude - ((field - 1) << info.nmant)).astype(info.dtype)
     values = significand * _power_of_two(field - top + _PEAK - 1 - info.nmant, info.dtype)
@@ -165,28 +168,3 @@ def _power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:
     """Zero where that would be subnormal."""
     info = np.finfo(dtype)
     return (jnp.maximum(exponent + 1 - info.minexp, 0).astype(f"i{info.dtype.itemsize}") << info.nmant).view(dtype)
-
-
-def _jointly(terms: list[jax.Array], operations: list[Callable[..., Any]]) -> Sequence[jax.Array]:
-    """Reductions of integers that are not negative, in the one form that XLA vectorises on a CPU."""
-    zeros = [np.zeros((), term.dtype) for term in terms]
-    return jax.lax.reduce(terms, zeros, lambda a, b: list(map(operator.call, operations, a, b)), [0])
-
-
-def _floats(bits: jax.Array) -> np.dtype:
-    return np.dtype(f"f{bits.dtype.itemsize}")
-
-
-def _magnitude(bits: jax.Array) -> jax.Array:
-    return bits & np.iinfo(bits.dtype).max
-
-
-def _infinity(bits: jax.Array) -> np.ndarray:
-    return np.array(np.inf, _floats(bits)).view(bits.dtype)
-
-
-def _bits_at_least(values: Any, dtype: Any) -> np.ndarray:
-    """Those of the least floats of `dtype` that are no less than the positive `values`."""
-    with np.errstate(over="ignore"):
-        nearest = np.asarray(values).astype(dtype)
-    return np.asarray(nearest.view(f"i{nearest.itemsize}") + (nearest.astype(np.float64) < values))

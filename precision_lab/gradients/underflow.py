@@ -23,7 +23,8 @@ from precision_lab.gradients.backward import Backward, Params, Share, StepGradie
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.formats import Format
 from precision_lab.numerics.regime import Regime
-from precision_lab.transforms.modules import dotted, scope_modules
+from precision_lab.transforms.equinox_modules import in_layer_scopes
+from precision_lab.transforms.modules import parameter_name, scope_modules
 
 TABLES = ("summary", "scopes", "realised", "realised_scopes", "histogram", "windows")
 
@@ -94,7 +95,7 @@ def as_flat_loss(loss: Callable[..., Any], params: Any, args: Sequence[Any]) -> 
     nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
     frozen = {id(x) for node in nodes if _is_state(node) for x in jax.tree.leaves(node)}
     names = {
-        _parameter_name(paths[i][0][1:]): i
+        parameter_name(paths[i][0][1:]): i
         for i in arrays
         if paths[i][0][0].idx == 0 and is_float(leaves[i]) and id(leaves[i]) not in frozen
     }
@@ -107,16 +108,10 @@ def as_flat_loss(loss: Callable[..., Any], params: Any, args: Sequence[Any]) -> 
     def flat_loss(flat_params: Params, *other_arrays: Any) -> Any:
         given = {i: flat_params[name] for name, i in names.items()} | dict(zip(others, other_arrays, strict=True))
         params, args = jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return loss(params, *args)
+        return in_layer_scopes(loss)(params, *args)
 
     return flat_loss, {name: leaves[i] for name, i in names.items()}, tuple(leaves[i] for i in others)
 
 
 def _is_state(node: Any) -> bool:
     return isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
-
-
-def _parameter_name(path: Sequence[Any]) -> str:
-    """Without the `params` that Linen puts first, and the `value` that NNX puts last."""
-    keys = path[:-1] if path and path[-1] == jax.tree_util.GetAttrKey("value") else path
-    return dotted(keys).removeprefix("params.") or "params"

@@ -8,12 +8,13 @@
 (1.5, 65536.0)
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import serialization
 from jax.typing import ArrayLike
 
 from precision_lab.errors import InputError
@@ -45,6 +46,11 @@ class _Multiplier:
     """Results are at least FP32. In FP16, 2¹⁶ is infinite, and unscaling would undo what scaling saved."""
 
     loss_scale: Any
+
+    def __post_init__(self) -> None:
+        for name, value in _state(self).items():
+            if isinstance(value, np.generic):  # which Orbax does not save
+                object.__setattr__(self, name, np.asarray(value))
 
     def scale(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda x: at_least_float32(x) * self.loss_scale, tree)
@@ -80,6 +86,7 @@ class DynamicLossScale(_Multiplier):
     min_loss_scale: float = field(default=1.0, metadata={"static": True})
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         object.__setattr__(self, "min_loss_scale", float(self.min_loss_scale))  # jmp's users pass an array
         if not (self.period >= 1 and self.factor > 1 and self.min_loss_scale >= 0):
             raise InputError("A dynamic loss scale needs period ≥ 1, factor > 1 and min_loss_scale ≥ 0.")
@@ -98,6 +105,20 @@ class DynamicLossScale(_Multiplier):
 LossScale = NoOpLossScale | StaticLossScale | DynamicLossScale
 
 
+def _state(scale: Any) -> dict[str, Any]:
+    return {each.name: getattr(scale, each.name) for each in fields(scale) if not each.metadata.get("static")}
+
+
+def _restored(scale: Any, state: dict[str, Any]) -> Any:
+    if state.keys() != _state(scale).keys():
+        raise InputError(f"The saved loss scale is no {type(scale).__name__}. Restore it into the kind that was saved.")
+    return replace(scale, **state)
+
+
+for _kind in (NoOpLossScale, StaticLossScale, DynamicLossScale):
+    serialization.register_serialization_state(_kind, _state, _restored)
+
+
 def initial_scale(scaling: Scaling) -> LossScale:
     """The loss scale with which a regime starts to train."""
     if scaling.kind == "none":
@@ -109,12 +130,20 @@ def initial_scale(scaling: Scaling) -> LossScale:
 
 def all_finite(tree: Any) -> jax.Array:
     """One boolean: whether no float in `tree` is infinite or NaN."""
-    floats = filter(is_inexact, map(jnp.asarray, jax.tree.leaves(tree)))
+    floats = filter(is_inexact, (jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if not callable(leaf)))
     return jnp.array([jnp.isfinite(x).all() for x in floats], bool).all()
 
 
 def select_tree(pred: ArrayLike, a: Tree, b: Tree) -> Tree:
-    """`a` if the one boolean `pred` holds, or else `b`. It works under `jit`."""
+    """`a` if the one boolean `pred` holds, or else `b`. It works under `jit`.
+
+    A Python value that both share, such as an Equinox layer's activation or dropout rate, stays as it is.
+    """
     if jnp.ndim(pred):
         raise InputError("select_tree takes one boolean for the whole tree, such as all_finite(gradients).")
-    return jax.tree.map(lambda x, y: jnp.where(pred, x, y), a, b)
+
+    def select(x: Any, y: Any) -> Any:
+        is_setting = type(x) is type(y) and not hasattr(x, "shape") and x == y
+        return x if is_setting else jnp.where(pred, x, y)
+
+    return jax.tree.map(select, a, b)

@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from precision_lab.devices.stacks import Paths
 from precision_lab.errors import InputError
@@ -26,10 +25,10 @@ from precision_lab.numerics.policy import cast_floats
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import Site
 from precision_lab.training.checkpoints import digest, named_arrays
+from precision_lab.training.networks import network_of
 from precision_lab.training.step import Objective
 from precision_lab.transforms.autocast import call_in, survey_of
 from precision_lab.transforms.markers import scope
-from precision_lab.transforms.modules import dotted, scoped
 
 Examples = tuple[Any, Any]  # (inputs, targets): pytrees of arrays whose first axis counts examples
 # run(fn, params, shared, *examples) is `fn` of the regime that is being evaluated and the rest, compiled.
@@ -40,18 +39,19 @@ _FINGERPRINTED = 8  # examples of a generated task
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """A model, a loss and data, all in plain FP32, for `exp=train task=package.module:name`.
+    """A model, a loss and data, all in plain FP32, for `pl.run("train", task=…)` or `task=package.module:name`.
 
-    `model(rngs)` builds an NNX module, which is called on the inputs. `loss(outputs, targets)` gives one
-    number for the examples that it is shown: a batch in training, and in evaluation all of `held_out` at
-    once. So does each of `metrics`, which is not traced and may use NumPy or scikit-learn.
+    `model` is a Linen module, or a function that builds an NNX module from `rngs` or an Equinox one from `key`.
+    It is called on the inputs; an Equinox module, on each example. `loss(outputs, targets)` gives one number for
+    the examples that it is shown: a batch in training, and in evaluation all of `held_out` at once. So does each
+    of `metrics`, which is not traced and may use NumPy or scikit-learn.
 
     `held_out` is a pair (inputs, targets) of arrays or pytrees of arrays, with examples along the first
     axis. `train` is another, shuffled anew for each epoch, or else a function `train(rng, size)` that
     draws such a pair with a NumPy generator.
     """
 
-    model: Callable[[nnx.Rngs], nnx.Module]
+    model: Any
     loss: Callable[[Any, Any], jax.Array]
     train: Examples | Callable[[np.random.Generator, int], Examples]
     held_out: Examples
@@ -91,23 +91,25 @@ def take(examples: Any, rows: Any) -> Any:
     return jax.tree.map(lambda array: array[rows], examples)
 
 
-def import_task(path: str) -> Task:
-    """The `Task` at `package.module:name`, or the one that the function there returns."""
+def find_task(spec: Any) -> Task:
+    """From a `Task`, a function that returns one, or the import path of either."""
+    found = _imported(spec) if isinstance(spec, str) else spec
+    if not isinstance(task := found() if callable(found) else found, Task):
+        named = f"task={spec}" if isinstance(spec, str) else "The task"
+        raise InputError(f"{named} is a {type(task).__name__}. Name a precision_lab.Task, or a function giving one.")
+    return task
+
+
+def _imported(path: str) -> Any:
     if "" not in sys.path and str(Path.cwd()) not in sys.path:  # as `python -m` has it, and a console script has not
         sys.path.append(str(Path.cwd()))
     try:
-        found = pkgutil.resolve_name(path)
+        return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         frames = traceback.extract_tb(error.__traceback__)
         if not isinstance(error, ImportError) and any(frame.name == "<module>" for frame in frames):
             raise  # from the task's own code, so its traceback is wanted
         raise InputError(f"Cannot import task={path}: {error}. Install it, or run from its folder.") from None
-    task = found() if callable(found) else found
-    if not isinstance(task, Task):
-        raise InputError(
-            f"task={path} is a {type(task).__name__}. Name a precision_lab.Task, or a function giving one."
-        )
-    return task
 
 
 def task_problem(task: Task, name: str, batch_size: int) -> Problem:
@@ -121,33 +123,16 @@ def task_problem(task: Task, name: str, batch_size: int) -> Problem:
         known = _checked(generate, "train")
         draw = shuffled(known)  # type: ignore[assignment]
 
-    def build(seed: int) -> nnx.Module:
-        if isinstance(task.model, nnx.Module) or not isinstance(model := task.model(nnx.Rngs(seed)), nnx.Module):
-            raise InputError(
-                "A Task's model is a function from nnx.Rngs to an nnx.Module, so that each seed has its own."
-            )
-        return scoped(model)
-
-    def split(model: nnx.Module) -> tuple[Params, Params]:
-        params, rest = nnx.state(model, nnx.Param, ...)
-        return _by_path(params), _by_path(rest)
-
-    graph, layout = nnx.split(build(0))
-
-    def assemble(values: Params) -> Any:
-        return nnx.merge(graph, nnx.map_state(lambda path, variable: _holding(variable, values[dotted(path)]), layout))
+    network = network_of(task.model, take(held_out[0], slice(batch_size)))
 
     @_traced_in_float32
     def objective(params: Params, state: Params, inputs: Any, targets: Any) -> tuple[jax.Array, Params]:
-        model = assemble({**params, **state})
-        model.train()
-        return _as_loss(task.loss, model(inputs), targets), split(model)[1]
+        outputs, state = network.apply(params, state, inputs, True)
+        return _as_loss(task.loss, outputs, targets), state
 
     @_traced_in_float32
     def predict(params: Params, state: Params, inputs: Any) -> Any:
-        model = assemble({**params, **state})
-        model.eval()
-        return model(inputs)
+        return network.apply(params, state, inputs, False)[0]
 
     @_traced_in_float32
     def loss_of(params: Params, outputs: Any, targets: Any) -> jax.Array:
@@ -162,9 +147,9 @@ def task_problem(task: Task, name: str, batch_size: int) -> Problem:
         loss = float(run(loss_in, {}, outputs, targets))
         return {"loss": loss, **_metrics(task.metrics, outputs, targets, loss)}
 
-    params, state = split(build(0))
+    params, state = network.start(0)
     if not params:
-        raise InputError(f"The model of task={name} has no nnx.Param, so there is nothing to train.")
+        raise InputError(f"The model of task={name} has no parameters, so there is nothing to train.")
     inputs, targets = held_out
     shapes_for = functools.partial(jax.eval_shape, predict, params, state)
     size = batch_size if _is_by_example(shapes_for, held_out, batch_size) else _length(held_out)
@@ -178,7 +163,7 @@ def task_problem(task: Task, name: str, batch_size: int) -> Problem:
         "fingerprint": digest(named_arrays({"params": params, "train": known, "held_out": held_out}))[:16],
     }
     return Problem(
-        start=lambda seed: split(build(seed)),
+        start=network.start,
         objective=_in_any_regime(objective),
         plain_loss=lambda *args: objective(*args)[0],
         sites=list(survey_of(objective, params, state, *draw(0, 0, 1)).sites),
@@ -262,11 +247,3 @@ def _checked(examples: Any, key: str, size: int | None = None) -> Examples:
 
 def _length(examples: Any) -> int:
     return len(jax.tree.leaves(examples)[0])
-
-
-def _by_path(state: Any) -> Params:
-    return {dotted(path): jax.tree.leaves(variable)[0] for path, variable in nnx.to_flat_state(state)}
-
-
-def _holding(variable: Any, value: Any) -> Any:
-    return jax.tree.map(lambda _: value, variable)

@@ -12,6 +12,7 @@ from precision_lab.numerics.sites import Site, get_role, join_scopes
 _ROLE_MARK = "@"
 _ROOT_MARK = "^"
 _KERNEL_MARK = "#kernel"
+_EQUINOX_CLASS = "eqx.nn."  # its layers name themselves so, which is of use only where their paths are unknown
 
 # How the innermost scope of an unmarked model gives away its role: `LayerNorm_0`, `ln_f`, `rotary_emb`.
 _ROLE_BY_NAME = {
@@ -53,13 +54,13 @@ def scope_from_root(path: str) -> contextlib.AbstractContextManager[None]:
 
 def descend(outer: Site, name_stack: str) -> Site:
     """The site that an equation's name stack leads to from the site of its enclosing computation."""
-    path, roles = outer.scope, outer.roles
+    path, roles, is_rooted = outer.scope, outer.roles, False
     for part in _parts(name_stack):
         if part.startswith(_ROLE_MARK):
             roles = (part[1:], *(role for role in roles if role != part[1:]))
         elif part.startswith(_ROOT_MARK):
-            path = part[1:]
-        elif part != _KERNEL_MARK:
+            path, is_rooted = part[1:], True
+        elif part != _KERNEL_MARK and not (is_rooted and part.startswith(_EQUINOX_CLASS)):
             path = join_scopes(path, part)
     return Site(path, roles)
 

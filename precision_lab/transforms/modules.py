@@ -1,4 +1,4 @@
-"""Scopes for a user's model. Linen puts its module paths on JAX's name stack; NNX puts nothing."""
+"""Scopes for a user's model. Linen puts its module paths on JAX's name stack; NNX and Equinox do not."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
+from precision_lab.transforms.equinox_modules import in_layer_scopes, is_equinox_model
 from precision_lab.transforms.markers import scope, scope_from_root
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
@@ -39,11 +40,17 @@ def with_scoped_modules(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Ca
 
 
 def module_first(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """The same call, with an NNX model that is `fn`, or owns it, as the first argument."""
-    if not _is_module(owner := getattr(fn, "__self__", fn)):
-        return fn, tuple(args)
-    method = getattr(fn, "__name__", "__call__")
-    return (lambda model, *rest, **kwargs: getattr(model, method)(*rest, **kwargs)), (owner, *args)
+    """The same call, with a model that is `fn`, or owns it, as the first argument. Equinox layers get their scopes."""
+    if not (_is_module(owner := getattr(fn, "__self__", fn)) or is_equinox_model(owner)):
+        return in_layer_scopes(fn), tuple(args)
+    method = "__call__" if owner is fn else fn.__name__
+    return in_layer_scopes(lambda model, *rest, **kwargs: getattr(model, method)(*rest, **kwargs)), (owner, *args)
+
+
+def parameter_name(path: Sequence[Any]) -> str:
+    """Without the `params` that Linen puts first, and the `value` that NNX puts last."""
+    keys = path[:-1] if path and path[-1] == jax.tree_util.GetAttrKey("value") else path
+    return dotted(keys).removeprefix("params.") or "params"
 
 
 def scope_of(path: str) -> str:

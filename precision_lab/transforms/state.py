@@ -12,6 +12,7 @@ from precision_lab.devices import compiler
 from precision_lab.errors import InputError
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.policy import cast_floats
+from precision_lab.transforms.equinox_modules import hide_settings, show_settings
 from precision_lab.transforms.modules import dotted
 
 
@@ -64,6 +65,7 @@ def jit(fn: Callable[..., Any], **jit_options: Any) -> Any:
     It must be the outermost transformation, as XLA takes options for whole programs only. The
     options are chosen at the first call, by running canaries on the default device. Like `jax.jit`,
     it works on a copy of an NNX model, and it warns if `fn` changes that copy and does not return it.
+    Of an Equinox module it traces only the arrays.
 
     >>> import jax.numpy as jnp
     >>> float(jit(lambda x: (x + 1) + 1)(jnp.full(4096, 2048, jnp.float16))[0])
@@ -72,6 +74,7 @@ def jit(fn: Callable[..., Any], **jit_options: Any) -> Any:
 
     @functools.wraps(fn, updated=())
     def watched(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _each(show_settings, args, kwargs)
         changes = _watch((args, kwargs))
         results = fn(*args, **kwargs)
         returned = set(map(id, jax.tree.leaves(results)))
@@ -80,9 +83,24 @@ def jit(fn: Callable[..., Any], **jit_options: Any) -> Any:
             warnings.warn(
                 f"The update to {name} is lost under jit. Return the model, and keep what is returned.", stacklevel=2
             )
-        return results
+        return hide_settings(results)
 
-    return compiler.jit(watched, **jit_options)
+    strict = compiler.jit(watched, **jit_options)
+
+    def call(entry: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _each(hide_settings, args, kwargs)
+        return entry(*args, **kwargs)
+
+    @functools.wraps(fn, updated=())
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        return show_settings(call(strict, *args, **kwargs))
+
+    jitted.lower = functools.partial(call, strict.lower)  # type: ignore[attr-defined]
+    return jitted
+
+
+def _each(change: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return tuple(map(change, args)), {name: change(arg) for name, arg in kwargs.items()}
 
 
 def _watch(tree: Any) -> Callable[[], list[tuple[Any, Any]]]:

@@ -2,12 +2,15 @@
 
 import dataclasses
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
+from flax import linen
 from numpy.testing import assert_allclose
 
 import precision_lab as pl
+from precision_lab.training.networks import network_of
 from precision_lab.training.tasks import shuffled, task_problem
 from tests.studies import toy_tasks
 
@@ -127,3 +130,42 @@ def test_a_bug_in_a_tasks_module_comes_with_its_traceback(cli, tmp_path, monkeyp
     monkeypatch.syspath_prepend(tmp_path)
     status, printed = cli("run", "exp=train", "regimes=fp32", "task=buggy_task:task")
     assert status == 70 and 'buggy_task.py", line 1' in printed
+
+
+class InLinen(linen.Module):
+    rate: float = 0.0
+
+    @linen.compact
+    def __call__(self, x, train):
+        x = linen.Dense(1, use_bias=False, kernel_init=linen.initializers.constant(0.5), name="layer")(x)
+        linen.BatchNorm(use_running_average=not train, use_bias=False, use_scale=False)(x)  # for its state alone
+        return linen.Dropout(self.rate, deterministic=not train)(x)
+
+
+def in_equinox(key, rate=0.0):
+    layer = eqx.tree_at(lambda m: m.weight, eqx.nn.Linear(4, 1, use_bias=False, key=key), np.full((1, 4), 0.5, "f4"))
+    return eqx.nn.Sequential([layer, eqx.nn.Dropout(rate)])
+
+
+@pytest.mark.parametrize(("model", "scope"), [(InLinen(), "layer"), (in_equinox, "layers.0")], ids=["linen", "equinox"])
+def test_a_task_of_another_library_given_as_an_object_trains_as_numpy_does(model, scope, tmp_path, cli):
+    keys = {"seeds": 0, "batch_size": 12, "regimes": "fp32", "steps": 3, "learning_rate": 0.1} | PLAIN_SGD
+    run = pl.run("train", task=dataclasses.replace(toy_tasks.linear, model=model), out=tmp_path, **keys)
+    (x, y), weights = toy_tasks.TRAIN, np.full((4, 1), 0.5)
+    for _ in range(3):
+        weights -= 0.1 * 2 * x.T @ (x @ weights - y) / len(x)
+    errors = toy_tasks.HELD_OUT[0] @ weights - toy_tasks.HELD_OUT[1]
+    assert_allclose(run.summary.eval_loss, np.mean(errors**2), rtol=1e-5)
+    assert run.table("underflow").scope.str.endswith(scope).tolist() == [True, True]
+    status, printed = cli("run", f"exp={run.path / 'config.yaml'}")
+    assert status == 2 and "Run it from Python again" in printed
+
+
+@pytest.mark.parametrize("model", [InLinen(0.5), lambda key: in_equinox(key, 0.5)], ids=["linen", "equinox"])
+def test_dropout_draws_anew_at_each_step_and_is_off_in_evaluation(model):
+    x = toy_tasks.X
+    params, state = (network := network_of(model, x)).start(0)
+    first, after = network.apply(params, state, x, True)
+    assert 0 < (first == 0).sum() < len(x) and (first != network.apply(params, after, x, True)[0]).any()
+    assert jax.tree.structure(after) == jax.tree.structure(state)
+    assert_allclose(network.apply(params, state, x, False)[0], x.sum(1, keepdims=True) / 2, atol=1e-6)

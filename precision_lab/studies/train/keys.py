@@ -1,8 +1,8 @@
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import pydantic
-from pydantic import Field
+from pydantic import Field, PlainSerializer, PlainValidator
 
 from precision_lab.analysis.budgets import LOSS_TOLERANCE
 from precision_lab.errors import InputError
@@ -15,6 +15,21 @@ Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
 _TEXT_KEYS = ("text", "text_field", "encoding", "seq_len", "max_tokens", "eval_tokens")
 _LANGUAGE_KEYS = (*_TEXT_KEYS, "tokenizer", "vocabulary", "width", "layers", "heads")
+
+
+OBJECT = "<an object>"  # what a run stores of a task that has no import path
+
+
+def _read_task(task: Any) -> Any:
+    if task == OBJECT:
+        raise InputError("This run was given its task as an object. Run it from Python again, or name its import path.")
+    if isinstance(task, str) and not all(part.isidentifier() for part in task.replace(":", ".", 1).split(".")):
+        raise InputError(f"task={task} is no import path. Write it as package.module:name.")
+    return task
+
+
+def name_task(task: Any) -> str | None:
+    return task if isinstance(task, str | None) else OBJECT
 
 
 class Trials(NamedTuple):
@@ -64,7 +79,7 @@ class Config(TrainingConfig):
     tokenizer: Location | None = Field(
         None, description="A Hugging Face name, a folder or a tokenizer.json; by default a BPE is trained on the text"
     )
-    task: Annotated[str, Field(min_length=1)] | None = Field(
+    task: Annotated[Any, PlainValidator(_read_task), PlainSerializer(name_task)] = Field(
         None, description="package.module:name of a precision_lab.Task, to train in place of the language model"
     )
 
@@ -73,8 +88,6 @@ class Config(TrainingConfig):
         changed = self.changed(_LANGUAGE_KEYS)
         if self.task and changed:
             raise InputError(f"{changed[0]} is for the language model, and task= brings its own. Leave one out.")
-        if self.task and not all(part.isidentifier() for part in self.task.replace(":", ".", 1).split(".")):
-            raise InputError(f"task={self.task} is no import path. Write it as package.module:name.")
         if self.tokenizer and "vocabulary" in changed:
             raise InputError("A named tokenizer has its own vocabulary. Leave that key out, or set tokenizer=null.")
         check_heads(self.width, self.heads)

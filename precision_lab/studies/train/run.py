@@ -14,15 +14,15 @@ from precision_lab.models.source import locate
 from precision_lab.models.staged import count_parameters, weights_of
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.keys import TextSpec
-from precision_lab.studies.train.keys import Config
+from precision_lab.studies.train.keys import Config, name_task
 from precision_lab.studies.train.trials import run_trials, split_text
 from precision_lab.training.language_model import exporter, language_problem, random_weights
-from precision_lab.training.tasks import Problem, import_task, task_problem
+from precision_lab.training.tasks import Problem, find_task, task_problem
 
 
 def run(config: Config, context: Context) -> Outcome:
     if config.task:
-        problem = task_problem(import_task(config.task), config.task, config.microbatch_size)
+        problem = task_problem(find_task(config.task), str(name_task(config.task)), config.microbatch_size)
         return run_trials(problem, config.trials, context)
     sizes = {"width": config.width, "layers": config.layers, "heads": config.heads, "seq_len": config.seq_len}
     tokenizer = open_tokenizer(config.tokenizer, config.text_spec, config.vocabulary)
