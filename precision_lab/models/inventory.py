@@ -1,4 +1,4 @@
-"""What a safetensors checkpoint holds, whatever its architecture."""
+"""What a checkpoint holds, whatever its architecture."""
 
 import contextlib
 import re
@@ -9,8 +9,10 @@ from typing import Any, Literal
 from precision_lab.errors import InputError
 from precision_lab.models.decoder import Decoder
 from precision_lab.models.families import FAMILIES, read_config
+from precision_lab.models.gguf.container import read_contents
+from precision_lab.models.gguf.settings import ROPE_DIVISORS, translate
 from precision_lab.models.pretrained import stored_names
-from precision_lab.models.source import Source, locate
+from precision_lab.models.source import Source, is_gguf, locate
 from precision_lab.models.weights.formats import decode
 from precision_lab.models.weights.tensors import FLOATS, Tensor, are_equal, has_model_files, list_tensors, read_header
 
@@ -30,11 +32,11 @@ class Inventory:
 
 
 def take_inventory(name: str) -> Inventory:
-    """`name` is a safetensors file, a folder or a hub name."""
+    """`name` is a safetensors or GGUF file, a folder or a hub name."""
     path = Path(name).expanduser()
-    if path.is_file():
+    if path.is_file() and not is_gguf(path):
         if path.suffix.lower() != ".safetensors":
-            raise InputError(f"{name} is no .safetensors file, and nothing else is read as weights. Convert it first.")
+            raise InputError(f"{name} is no .safetensors file and no GGUF file, and nothing else is read. Convert it.")
         source = Source(name, folder=path.parent)
         tensors = read_header(source.require(path.name, "Check the name."), name)
         # A config.json describes the files that Transformers wrote with it, not whatever lies nearby.
@@ -43,6 +45,8 @@ def take_inventory(name: str) -> Inventory:
         if path.suffix == ".safetensors":
             raise InputError(f"There is no file {name}. Give model= a safetensors file, a folder or a hub name.")
         source = locate(name, needs_config=False)
+        if source.ggufs:
+            return _of_gguf(source)
         tensors = list_tensors(source) if has_model_files(source) else _every_file(source)
         config = source.find("config.json")
     raw = source.read_json(config) if config else {}
@@ -68,6 +72,24 @@ def cached_values_per_token(raw: dict[str, Any]) -> int | None:
     if not kv_heads and "ForCausalLM" in str(raw.get("architectures")):
         kv_heads = heads
     return 2 * layers * kv_heads * (size or (heads and width // heads)) or None
+
+
+def _of_gguf(source: Source) -> Inventory:
+    """Its tensors are as they lie in the file, whatever its architecture."""
+    contents = read_contents(source)
+    try:
+        raw = translate(contents)
+    except InputError:
+        raw = {"model_type": contents.metadata.get("general.architecture", "")}
+    kinds: dict[str, Kind] = {
+        name: "buffer"
+        if name == ROPE_DIVISORS
+        else "weight"
+        if tensor.is_decoded or tensor.dtype in FLOATS
+        else "other"
+        for name, tensor in contents.tensors.items()
+    }
+    return Inventory(source, raw, contents.tensors, kinds)
 
 
 def _every_file(source: Source) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from precision_lab.errors import InputError
 from precision_lab.models.decoder import Decoder
 from precision_lab.models.families import Family, read_config
 from precision_lab.models.families.gemma3 import text_config
+from precision_lab.models.gguf import container, layout
 from precision_lab.models.source import Source, locate
 from precision_lab.models.staged import Head, Stage, Weight, count_parameters, weights_of
 from precision_lab.models.weights.formats import decode
@@ -85,6 +86,9 @@ class Pretrained(Blueprint):
 
 def open_config(name: str) -> Blueprint:
     source = locate(name)
+    if source.ggufs:
+        raw, family, config = layout.read_config(container.read_contents(source), name)
+        return Blueprint(source, raw, family, Decoder(config))
     raw = source.read_json(source.require("config.json", "Give model= a Transformers checkpoint."))
     family, config = read_config(raw, name)
     return Blueprint(source, raw, family, Decoder(config))
@@ -92,6 +96,8 @@ def open_config(name: str) -> Blueprint:
 
 def open_weights(blueprint: Blueprint) -> Pretrained:
     source = blueprint.source
+    if source.ggufs:
+        return _open_gguf(blueprint)
     if (named := blueprint.raw_config.get("transformers_weights")) and named not in (SINGLE, INDEX):
         raise InputError(f"{source.name}: transformers_weights is not implemented. Rename {named} to {SINGLE}.")
     source.keep(*COMPANIONS)
@@ -137,6 +143,12 @@ def stored_names(family: Family, model: Decoder, path: str) -> list[str]:
     return list(dict.fromkeys(names + respelt))
 
 
+def _open_gguf(blueprint: Blueprint) -> Pretrained:
+    source, raw, family, model = blueprint.source, blueprint.raw_config, blueprint.family, blueprint.model
+    tensors = _match(container.read_contents(source).tensors, family, model, source.name, "metadata")
+    return Pretrained(source, raw, family, model, layout.restore(tensors, raw["model_type"], model.config))
+
+
 def _tied_as_stored(blueprint: Blueprint, stored: dict[str, Tensor]) -> Decoder:
     """As in Transformers, a head that differs from the embedding is its own, even where the config ties them."""
     family, model = blueprint.family, blueprint.model
@@ -158,22 +170,24 @@ def _unnumbered(scope: str) -> str:
     return re.sub(r"\b\d+\b", "{}", scope)
 
 
-def _match(stored: dict[str, Tensor], family: Family, model: Decoder, name: str) -> dict[str, Tensor]:
+def _match(
+    stored: dict[str, Tensor], family: Family, model: Decoder, name: str, settings: str = "config.json"
+) -> dict[str, Tensor]:
     left = {key for key in stored if not key.endswith(family.buffers) and not any(s in key for s in family.unread)}
     matched = {}
     for path, expected in weights_of(model).items():
         found = [stored[key] for key in stored_names(family, model, path) if key in stored]
         if not found:
-            raise InputError(f"{name} lacks {tensor_name(family, path)}, which its config.json calls for.")
+            raise InputError(f"{name} lacks {tensor_name(family, path)}, which its {settings} calls for.")
         (tensor, *copies), packing = found, packing_of(family, path)
         if tensor.dtype not in DTYPES and not tensor.is_decoded:
             raise InputError(f"{name}: {tensor.name} is {tensor.dtype}. Use {', '.join(DTYPES)} or FP8 weights.")
         if tensor.shape != (implied := packing.stored_shape(expected.shape)):
-            raise InputError(f"{name}: {tensor.name} has shape {tensor.shape}, but config.json implies {implied}.")
+            raise InputError(f"{name}: {tensor.name} has shape {tensor.shape}, but {settings} implies {implied}.")
         if differing := [copy.name for copy in copies if not are_equal(copy, tensor)]:
             raise InputError(f"{name} holds {tensor.name} again as {differing[0]}, yet they differ. Remove one.")
         left -= {each.name for each in found}
         matched[path] = as_held(tensor, packing, expected.shape, model.config.heads)
     if left:
-        raise InputError(f"{name} holds {min(left)}, for which the model in its config.json has no place.")
+        raise InputError(f"{name} holds {min(left)}, for which the model in its {settings} has no place.")
     return matched

@@ -18,6 +18,7 @@ _NEEDS = {
     "dynamic": ("factor",),  # the default up to max_position_embeddings, beyond which nothing is run
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor",),
+    "divided": ("divisors",),  # a GGUF file's: one for each frequency
 }
 
 
@@ -37,6 +38,7 @@ class Rope(pydantic.BaseModel, frozen=True):
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+    divisors: tuple[PositiveFloat, ...] = ()
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -71,6 +73,8 @@ class Rope(pydantic.BaseModel, frozen=True):
         plain = self.rope_theta ** (-2 * pairs / channels)
         turns = plain * self.original_max_position_embeddings / (2 * math.pi)  # in the original context
         match self.rope_type:
+            case "divided":
+                return (plain / self.divisors).astype(np.float32)
             case "llama3":
                 slowed = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1, 0])
             case "yarn":

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,10 @@ from huggingface_hub import errors as hub_errors
 from precision_lab.data.files import LFS_POINTER
 from precision_lab.errors import InputError
 
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(@(?P<revision>.+))?")
+GGUF_MAGIC = b"GGUF"
+GGUF_PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.gguf$")
+
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(/(?P<gguf>[^@]+\.gguf))?(@(?P<revision>.+))?")
 _PATIENCE = 10  # seconds for the hub to answer, where the cache can stand in for it
 _ABSENT = (403, 404)  # what a mirror says of a file that a model lacks
 
@@ -27,6 +30,7 @@ class Source:
     repo: str = ""
     revision: str | None = None
     cache_only: bool = False  # the hub gave no answer, and is not asked again
+    ggufs: tuple[str, ...] = ()  # where it stands for GGUF models and no Transformers checkpoint, a file of each
 
     def find(self, filename: str) -> Path | None:
         """The local path of one of the model's files, fetched if need be. None if it has no such file."""
@@ -76,6 +80,10 @@ class Source:
         return fields
 
     @property
+    def first_file(self) -> str:
+        return self.ggufs[0] if self.ggufs else "config.json"
+
+    @property
     def offline_caveat(self) -> str:
         return "" if self.folder else " in the cache or within reach on the hub"
 
@@ -90,7 +98,7 @@ class Source:
             problem = "is no folder here and no model on the hub. Check the name; if it is private, run `hf auth login`"
         except hub_errors.LocalEntryNotFoundError as error:
             status, filename = _status(error.__cause__), wanted.get("filename", "weights")
-            is_first = filename == "config.json"
+            is_first = filename == self.first_file
             if self.cache_only or (status in _ABSENT and not is_first):
                 return None
             lack = "is no folder here and is not" if is_first else f"has no {filename}"
@@ -107,36 +115,78 @@ class Source:
 
 
 def locate(name: str, *, needs_config: bool = True) -> Source:
-    """The source that `name` stands for: a folder, or else `owner/model` with an optional `@revision`."""
+    """The source that `name` stands for.
+
+    That is a folder, a GGUF file, or else `owner/model` or `owner/model/file.gguf`, with an optional `@revision`.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
-        return Source(name, folder=path)
+        return Source(name, folder=path, ggufs=_gguf_models(file.name for file in path.iterdir()))
+    if is_gguf(path):
+        return Source(name, folder=path.parent, ggufs=(path.name,))
     if path.exists():
-        raise InputError(f"{name} is a file. Give model= the folder that holds config.json and the weights.")
-    if not (match := _HUB_NAME.fullmatch(name)):
+        raise InputError(f"{name} is a file. Give model= the folder that holds config.json, or a GGUF file.")
+    match = _HUB_NAME.fullmatch(name)
+    if path.suffix == ".gguf" and (path.parent.is_dir() or not match or not match["gguf"] or "/" not in match["repo"]):
+        raise InputError(f"There is no file {name}. Name a GGUF file, or one on the hub as owner/model/file.gguf.")
+    if not match:
         raise InputError(f"There is no folder {name}. Give model= a folder, or a hub name such as owner/model.")
-    source = Source(name, repo=match["repo"], revision=match["revision"])
-    if (commit := _cached_commit(source)) and not _hub_answers(source):
-        return replace(source, revision=commit, cache_only=True)
+    source = Source(
+        name, repo=match["repo"], revision=match["revision"], ggufs=(match["gguf"],) if match["gguf"] else ()
+    )
+    if (snapshot := _cached_snapshot(source)) and not _hub_answers(source):
+        cached = (file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*"))
+        return replace(source, revision=snapshot.name, cache_only=True, ggufs=source.ggufs or _gguf_models(cached))
+    first = source.find(source.first_file)
+    # Listing costs a request. Many a repository of GGUF files has a config.json too, and then says so in its name.
+    if not source.ggufs and (not first or "gguf" in source.repo.lower()) and (listed := _listed(source)).ggufs:
+        return listed
+    if not first and (needs_config or source.ggufs):
+        way_out = "Check the name." if source.ggufs else "Name a Transformers checkpoint."
+        raise InputError(f"{name} has no {source.first_file}{source.offline_caveat}. {way_out}")
     # The cache's folder is named after the commit. Pinning it keeps every file of one revision.
-    way_out = "Name a Transformers checkpoint."
-    config = source.require("config.json", way_out) if needs_config else source.find("config.json")
-    return replace(source, revision=config.parent.name) if config else source
+    return replace(source, revision=first.parents[source.first_file.count("/")].name) if first else source
 
 
-def _cached_commit(source: Source) -> str | None:
-    """The commit that the revision last stood for, if the cache holds a model of it."""
+def is_gguf(path: Path) -> bool:
+    """By its name, or by its first bytes: Ollama keeps its files without a suffix."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
+
+
+def _gguf_models(files: Iterable[str]) -> tuple[str, ...]:
+    """A file of each GGUF model, unless there are safetensors. An `mmproj` is the image encoder of another file."""
+    names = [name for name in files if not name.startswith(".") and "mmproj" not in name]
+    if any(name.endswith(".safetensors") for name in names):
+        return ()
+    firsts = {GGUF_PART.sub(r"-00001-of-\g<count>.gguf", name) for name in names if name.lower().endswith(".gguf")}
+    return tuple(sorted(firsts))
+
+
+def _listed(source: Source) -> Source:
+    try:
+        info = huggingface_hub.HfApi().model_info(source.repo, revision=source.revision, timeout=_PATIENCE)
+    except Exception:  # a mirror may list no files; and the hub's HTTP client, and so its errors, differ by version
+        return source
+    return replace(source, revision=info.sha, ggufs=_gguf_models(file.rfilename for file in info.siblings or ()))
+
+
+def _cached_snapshot(source: Source) -> Path | None:
+    """The folder of the commit that the revision last stood for, if the cache holds a model of it."""
     root = Path(hub_constants.HF_HUB_CACHE, "--".join(["models", *source.repo.split("/")]))
     revision = source.revision or "main"
     commit = reference.read_text().strip() if (reference := root / "refs" / revision).is_file() else revision
     snapshot = root / "snapshots" / commit
-    return commit if (snapshot / "config.json").is_file() or any(snapshot.rglob("*.safetensors")) else None
+    has_weights = any(file.suffix in (".safetensors", ".gguf") for file in snapshot.rglob("*"))
+    return snapshot if has_weights or (snapshot / "config.json").is_file() else None
 
 
 def _hub_answers(source: Source) -> bool:
     """Asked once. The client itself would try again for 23 seconds over each file that is not in the cache."""
     try:
-        url = huggingface_hub.hf_hub_url(source.repo, "config.json", revision=source.revision)
+        url = huggingface_hub.hf_hub_url(source.repo, source.first_file, revision=source.revision)
         huggingface_hub.get_hf_file_metadata(url, timeout=_PATIENCE)
     except Exception as error:  # the hub's HTTP client, and so its errors, differ by version
         return isinstance(error, hub_errors.EntryNotFoundError | hub_errors.RevisionNotFoundError)

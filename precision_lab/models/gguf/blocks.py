@@ -1,0 +1,57 @@
+"""Tensors in GGML's types, which store each run of 32 or 256 values as a block with its own scales."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+from precision_lab.models.weights.tensors import Decoded
+
+_RUN = 2**17  # values that are decoded at a time, so that the temporaries stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Blocks(Decoded):
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        rows, row = (self.shape[0] if stop is None else stop) - start, math.prod(self.shape[1:])
+        length, size = block_of(self.dtype)
+        first, skipped = divmod(start * row, length)  # only a vector's rows can begin within a block
+        count = -(-(skipped + rows * row) // length)
+        packed = np.fromfile(self.path, np.uint8, count * size, offset=self.offset + first * size)
+        return _decode(packed, self.dtype)[skipped : skipped + rows * row].reshape(rows, *self.shape[1:])
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        distinct, places = np.unique(rows, return_inverse=True)
+        packed = np.empty((len(distinct), self.bytes // self.shape[0]), np.uint8)
+        with self.path.open("rb", buffering=0) as file:
+            for row, room in zip(distinct.tolist(), packed, strict=True):
+                file.seek(self.offset + row * room.size)
+                file.readinto(room.data)
+        return _decode(packed, self.dtype).reshape(-1, *self.shape[1:])[places]
+
+
+def block_of(dtype: str) -> tuple[int, int]:
+    """The values and the bytes in one block."""
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
+
+
+@functools.cache
+def can_decode(dtype: str) -> bool:
+    try:
+        _decode(np.zeros(block_of(dtype)[1], np.uint8), dtype)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _decode(packed: np.ndarray, dtype: str) -> np.ndarray:
+    length, size = block_of(dtype)
+    blocks, kind, step = packed.reshape(-1, size), gguf.GGMLQuantizationType[dtype], _RUN // length
+    values = np.empty((len(blocks), length), np.float32)
+    with np.errstate(all="ignore"):  # a scale that is not finite shows in the results
+        for i in range(0, len(blocks), step):
+            # As one row, because `gguf` works through 16 rows at a time, however short they are.
+            values[i : i + step] = gguf.dequantize(blocks[i : i + step].ravel(), kind).reshape(-1, length)
+    return values.ravel()
