@@ -167,3 +167,26 @@ def _add_tokenizer(writer, folder, size):
     special.merges = special.merges or ["[PAD] [PAD]"]  # llama.cpp insists on one
     special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)
+
+
+def random_blocks(dtype, shape, rng):
+    """The bytes of a tensor in any type, also those that `gguf` cannot write. Its values are finite."""
+    kind = gguf.GGMLQuantizationType[dtype]
+    length, size = gguf.GGML_QUANT_SIZES[kind]
+    count = int(np.prod(shape)) // length
+    blocks = rng.integers(0, 256, (4 * count + 64, size), np.uint8)
+    with np.errstate(all="ignore"):
+        is_finite = np.isfinite(gguf.dequantize(blocks, kind)).all(axis=1)
+    return blocks[is_finite][:count].reshape(*shape[:-1], -1)
+
+
+def read_logits_file(file):
+    """The tokens [windows, length] that `llama-perplexity --kl-divergence-base` stored, and its log-probabilities.
+
+    Those are for the second half of each window, less its last position. They reach down to 16 below the highest.
+    """
+    length, vocabulary, windows = np.fromfile(file, np.int32, 3, offset=len("_logits_")).tolist()
+    tokens = np.fromfile(file, np.int32, windows * length, offset=20).reshape(windows, length)
+    row = np.dtype([("step", "f4"), ("lowest", "f4"), ("levels", "u2", (vocabulary + vocabulary % 2,))])
+    rows = np.fromfile(file, row, offset=20 + tokens.nbytes).reshape(windows, -1, 1)
+    return tokens, rows["lowest"] + rows["step"] * rows["levels"][:, :, 0, :vocabulary]

@@ -89,7 +89,7 @@ def _of_gguf(source: Source) -> Inventory:
         else "other"
         for name, tensor in contents.tensors.items()
     }
-    return Inventory(source, raw, contents.tensors, kinds)
+    return Inventory(source, raw, contents.tensors, kinds | dict.fromkeys(contents.scales, "scale"))
 
 
 def _every_file(source: Source) -> dict[str, Tensor]:

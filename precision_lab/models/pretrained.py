@@ -145,7 +145,7 @@ def stored_names(family: Family, model: Decoder, path: str) -> list[str]:
 
 def _open_gguf(blueprint: Blueprint) -> Pretrained:
     source, raw, family, model = blueprint.source, blueprint.raw_config, blueprint.family, blueprint.model
-    tensors = _match(container.read_contents(source).tensors, family, model, source.name, "metadata")
+    tensors = _match(container.read_contents(source).weights, family, model, source.name, "metadata")
     return Pretrained(source, raw, family, model, layout.restore(tensors, raw["model_type"], model.config))
 
 
@@ -183,7 +183,7 @@ def _match(
         if tensor.dtype not in DTYPES and not tensor.is_decoded:
             raise InputError(f"{name}: {tensor.name} is {tensor.dtype}. Use {', '.join(DTYPES)} or FP8 weights.")
         if tensor.shape != (implied := packing.stored_shape(expected.shape)):
-            raise InputError(f"{name}: {tensor.name} has shape {tensor.shape}, but {settings} implies {implied}.")
+            raise InputError(f"{name}: {tensor.name} has shape {tensor.shape}, but its {settings} implies {implied}.")
         if differing := [copy.name for copy in copies if not are_equal(copy, tensor)]:
             raise InputError(f"{name} holds {tensor.name} again as {differing[0]}, yet they differ. Remove one.")
         left -= {each.name for each in found}

@@ -10,6 +10,8 @@ import pandas as pd
 from precision_lab.data.windows import load_tokenizer
 from precision_lab.errors import InputError
 from precision_lab.evaluation.weight_errors import HeldAgainst, twins
+from precision_lab.models.gguf.padding import padded_like
+from precision_lab.models.gguf.vocabulary import ordinary_tokens
 from precision_lab.models.pretrained import Blueprint, Pretrained, open_config, open_weights
 from precision_lab.models.staged import Architecture, count_parameters, weights_of
 from precision_lab.numerics.regime import Regime
@@ -61,9 +63,13 @@ def open_candidates(keys: Sequence[CandidateKeys], inputs: Inputs) -> list[Opene
 def open_candidate(keys: CandidateKeys, inputs: Inputs) -> Opened:
     """Its shape and its vocabulary are checked before its weights are fetched."""
     original, blueprint = inputs.pretrained, open_config(keys.model)
+    if blueprint.source.ggufs:  # whose weights came with its metadata
+        read = max(int(window.text.max()) + 1 for window in inputs.windows)
+        tokens = max(read, inputs.tokenizer.get_vocab_size(with_added_tokens=False))
+        blueprint = padded_like(open_weights(blueprint), original, tokens)
     if difference := _difference(original.model, blueprint.model) or _other_tokens(blueprint, inputs):
         raise InputError(f"{keys.model} is no checkpoint of {original.source.name}: {difference}.")
-    pretrained = open_weights(blueprint)
+    pretrained = blueprint if isinstance(blueprint, Pretrained) else open_weights(blueprint)
     return Opened(keys.label, HeldAgainst(pretrained, original), keys.regime, pretrained)
 
 
@@ -97,9 +103,12 @@ def _difference(original: Architecture, other: Architecture) -> str | None:
 
 def _other_tokens(blueprint: Blueprint, inputs: Inputs) -> str | None:
     """A token that has another number there. One that only one of the two defines is never read or scored by it."""
-    if not (file := blueprint.source.find("tokenizer.json")):
+    if blueprint.source.ggufs:
+        own = ordinary_tokens(blueprint.source)
+    elif file := blueprint.source.find("tokenizer.json"):
+        own = {number: token for token, number in load_tokenizer(file, blueprint.source.name).get_vocab().items()}
+    else:
         return None
-    own = {number: token for token, number in load_tokenizer(file, blueprint.source.name).get_vocab().items()}
     for token, number in sorted(inputs.tokenizer.get_vocab().items(), key=lambda item: item[1]):
         if own.get(number, token) != token:
             return f"its token {number:,} is {own[number]!r}, and the original's is {token!r}"

@@ -15,6 +15,7 @@ from precision_lab.errors import InputError
 from precision_lab.evaluation.plan import longest, plan_for
 from precision_lab.evaluation.residence import OnDevice
 from precision_lab.models.config import DecoderConfig
+from precision_lab.models.gguf.vocabulary import tokenizer_beside
 from precision_lab.models.pretrained import Pretrained, open_config, open_weights
 from precision_lab.models.staged import StagedModel
 from precision_lab.studies.keys import TextSpec
@@ -50,7 +51,8 @@ def open_inputs(
     shape = blueprint.model.config
     length = window_length(seq_len, shape.max_positions)
     way_out = "Transformers writes one with AutoTokenizer.from_pretrained(…).save_pretrained(…)."
-    file = blueprint.source.require("tokenizer.json", way_out)
+    source = blueprint.source
+    file = tokenizer_beside(source) if source.ggufs else source.require("tokenizer.json", way_out)
     tokenizer = load_tokenizer(file, model, for_encoder=bool(shape.encoder_layers))
     windows = cut(text.documents, tokenizer, length, spec.max_tokens, shape.start_token)
     if (highest := max(window.text.max() for window in windows)) >= shape.vocabulary:

@@ -13,9 +13,11 @@ import pytest
 from huggingface_hub import constants
 
 import precision_lab as pl
+from precision_lab.errors import InputError
 from precision_lab.models.export import companion_files
 from precision_lab.models.inventory import take_inventory
 from precision_lab.models.pretrained import open_pretrained
+from tests.gguf_files import convert
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -27,6 +29,9 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         file = self.server.folder / self.path.rpartition("/")[2]
         content = file.read_bytes() if file.is_file() else b""
+        if self.path == f"/api/models/{self.server.listed}":
+            files = [{"rfilename": each.name} for each in self.server.folder.iterdir()]
+            content = json.dumps({"id": self.server.listed, "sha": "c" * 40, "siblings": files}).encode()
         self.send_response(self.server.failure or (200 if content else 404))
         if not self.server.failure and not content and self.server.names_errors:
             self.send_header("X-Error-Code", "EntryNotFound")
@@ -48,7 +53,7 @@ def hub(copy_checkpoint, tmp_path, monkeypatch):
     """Serves a sharded model, whose config.json and generation_config.json name different stop tokens."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folder = copy_checkpoint("qwen2", eos_token_id=1)
-    server.requests, server.failure, server.names_errors = [], None, True
+    server.requests, server.failure, server.names_errors, server.listed = [], None, True, NAME
     (server.folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 3]}))
     endpoint = f"http://127.0.0.1:{server.server_port}"
     # What HF_ENDPOINT and HF_HUB_CACHE set when the client is imported.
@@ -108,3 +113,30 @@ def test_stop_tokens_that_the_cache_cannot_settle_are_a_finding(hub, tmp_path):
     run = pl.run("greedy_divergence", model=NAME, text=tmp_path / "a.jsonl", **keys)
     assert "the stop tokens are config.json's: [1]" in run.findings[0]
     assert run.table("continuations").prompt.tolist() == ["Once"]
+
+
+@pytest.fixture
+def gguf_hub(hub, tiny, tmp_path):
+    hub.folder = tmp_path / "served"
+    hub.folder.mkdir()
+    convert(tiny, hub.folder / "a.gguf")
+    return hub
+
+
+@pytest.mark.parametrize("name", [NAME, f"{NAME}/a.gguf", f"{NAME}/F16/a.gguf@main"])
+def test_a_gguf_file_is_fetched_and_then_opens_without_the_hub(gguf_hub, name):
+    online = open_pretrained(name).identity()
+    assert (online["revision"], online["stored_dtypes"]) == ("c" * 40, ["F16", "F32"])
+    gguf_hub.failure = 503
+    assert open_pretrained(name).identity() == online
+
+
+def test_one_of_several_gguf_files_must_be_named_and_none_is_fetched_before(gguf_hub, tiny):
+    convert(tiny, gguf_hub.folder / "b.gguf")
+    (gguf_hub.folder / "config.json").write_text("{}")
+    gguf_hub.listed = "owner/model-GGUF"
+    with pytest.raises(InputError, match=r"several GGUF models\. Add one to its name: a\.gguf, b\.gguf"):
+        open_pretrained("owner/model-GGUF")
+    assert not [path for path in gguf_hub.requests if path.endswith(".gguf")]
+    with pytest.raises(InputError, match=r"has no c\.gguf"):
+        open_pretrained("owner/model-GGUF/c.gguf")

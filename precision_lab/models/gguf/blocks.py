@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
-from precision_lab.models.weights.tensors import Decoded
+from precision_lab.models.weights.tensors import Decoded, Tensor
 
 _RUN = 2**17  # values that are decoded at a time, so that the temporaries stay in the processor's cache
 
@@ -30,6 +30,40 @@ class Blocks(Decoded):
                 file.seek(self.offset + row * room.size)
                 file.readinto(room.data)
         return _decode(packed, self.dtype).reshape(-1, *self.shape[1:])[places]
+
+
+@dataclass(frozen=True)
+class ScaledBlocks(Blocks):
+    """With a second scale, as NVFP4 has: one in all, or one for each expert."""
+
+    scale: Tensor
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.bytes + self.scale.bytes
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        return (super().read(start, stop).T * self._row_scales[start:stop]).T
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return (super().take(rows).T * self._row_scales[rows]).T
+
+    @property
+    def _row_scales(self) -> np.ndarray:
+        return np.broadcast_to(self.scale.read(), self.shape[:1])
+
+
+def with_scales(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], set[str]]:
+    """`tensors` with each `X.scale` applied to its `X.weight`, and the names of those that are only scales."""
+    scaled: dict[str, Tensor] = {}
+    scales = {name for name in tensors if name.endswith(".input_scale")}  # of a GPU kernel's 4-bit activations
+    for name, tensor in tensors.items():
+        scale = tensors.get(name.removesuffix("weight") + "scale")
+        shapes = [(1,), tensor.shape[:-2]]
+        if isinstance(tensor, Blocks) and scale and scale.dtype == "F32" and scale.shape in shapes:
+            scaled[name] = ScaledBlocks(**vars(tensor), scale=scale)
+            scales.add(scale.name)
+    return tensors | scaled, scales
 
 
 def block_of(dtype: str) -> tuple[int, int]:

@@ -7,6 +7,7 @@ keeps the file mapped.
 import math
 import mmap
 import struct
+from collections.abc import Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import gguf
 import numpy as np
 
 from precision_lab.errors import InputError
-from precision_lab.models.gguf.blocks import Blocks, block_of, can_decode
+from precision_lab.models.gguf.blocks import Blocks, block_of, can_decode, with_scales
 from precision_lab.models.source import GGUF_MAGIC, GGUF_PART, Source
 from precision_lab.models.weights.tensors import Tensor
 
@@ -28,6 +29,11 @@ _DAMAGED = "is truncated or damaged. Delete it and fetch it again."
 class Contents(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
+    scales: Set[str] = frozenset()  # the names of those that are no weights
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if name not in self.scales}
 
 
 def read_contents(source: Source) -> Contents:
@@ -47,7 +53,7 @@ def read_contents(source: Source) -> Contents:
         )
     if split and len(tensors) != metadata.get("split.tensors.count", len(tensors)):
         raise InputError(f"{source.name}: the {count} parts do not come from one split. Fetch them again.")
-    return Contents(metadata, tensors)
+    return Contents(metadata, *with_scales(tensors))
 
 
 def _read_file(path: Path, model: str) -> Contents:

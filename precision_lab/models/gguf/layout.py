@@ -37,7 +37,7 @@ _INTERLEAVES_PAIRS = ("llama",)
 
 
 @dataclass(frozen=True)
-class _Restored(Decoded):
+class Restored(Decoded):
     """`stored`, as it was before the conversion."""
 
     stored: Tensor
@@ -48,7 +48,7 @@ class _Restored(Decoded):
 
 
 @dataclass(frozen=True)
-class _Halves(_Restored):
+class _Halves(Restored):
     """Queries or keys. The file has the two channels that RoPE turns together side by side, not half a head apart."""
 
     head_size: int
@@ -62,7 +62,7 @@ class _Halves(_Restored):
 
 
 @dataclass(frozen=True)
-class _LessOne(_Restored):
+class _LessOne(Restored):
     """A gain to which the model adds one, and the file has already added it."""
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:

@@ -161,7 +161,7 @@ _ARCHITECTURES: dict[str, tuple[str, type[_Keys], Callable[[Any, Tensors], dict[
 
 
 def translate(contents: Contents) -> dict[str, Any]:
-    metadata, tensors = contents
+    metadata, tensors = contents.metadata, contents.tensors
     if (kind := metadata.get("general.type", "model")) != "model":
         raise InputError(f"general.type is {kind!r}. Name a whole model.")
     if (architecture := str(metadata.get("general.architecture"))) not in _ARCHITECTURES:

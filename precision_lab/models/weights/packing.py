@@ -42,6 +42,10 @@ class Rearranged(Tensor):
     packing: Packing
     heads: int
 
+    @property
+    def stored_bytes(self) -> int:
+        return self.stored.stored_bytes // self.packing.parts
+
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         if stop == start:
             return self.stored.read(0, 0).reshape(0, *self.shape[1:])

@@ -1,0 +1,140 @@
+"""A GGUF file as a checkpoint, and in the studies."""
+
+import dataclasses
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from safetensors.numpy import load_file
+
+import precision_lab as pl
+from precision_lab.errors import InputError
+from precision_lab.models.pretrained import open_pretrained
+from precision_lab.models.staged import read_weights
+from tests.gguf_files import convert
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+TEXT = {"text": "bundled:paragraph", "max_tokens": 30, "regimes": "fp32"}
+
+
+@pytest.fixture(scope="module")
+def llama(original):
+    return original()
+
+
+def computation(config):
+    """All of `config`, with RoPE by its effect."""
+    rope = config.rope and [*config.rope.frequencies(config.head_size), config.rope.amplitude]
+    return dataclasses.replace(config, rope=None), rope or []
+
+
+def test_an_fp32_file_is_the_model_that_it_was_made_from(each_original, tmp_path):
+    file, before = convert(each_original, tmp_path / "a.gguf", "F32"), open_pretrained(str(each_original))
+    after = open_pretrained(str(file))
+    (settings, rope), (own_settings, own_rope) = computation(before.model.config), computation(after.model.config)
+    assert own_settings == settings
+    assert_allclose(own_rope, rope, rtol=1e-6)
+    for path, values in read_weights(before).items():
+        tensor = after.tensors[path]
+        assert_allclose(tensor.read(), values, rtol=0, atol=2e-7 if "norm" in path else 0)  # Gemma's have 1 added
+        assert_array_equal(tensor.read(5, 11), tensor.read()[5:11])
+        assert tensor.read(0, 0).shape == (0, *values.shape[1:])
+        assert tensor.stored_bytes == values.nbytes
+
+
+def test_llama_3s_published_rope_is_recognised(original, tmp_path):
+    folder = original("llama3")
+    before, after = (open_pretrained(str(each)) for each in (folder, convert(folder, tmp_path / "a.gguf")))
+    assert after.model.config == before.model.config
+
+
+def test_gemma_27b_is_known_by_its_depth(original, tmp_path):
+    sizes = {"num_hidden_layers": 62, "hidden_size": 8, "intermediate_size": 2, "head_dim": 4}
+    file = convert(original("gemma3", **sizes), tmp_path / "a.gguf")
+    assert open_pretrained(str(file)).model.config.score_scale(0) == (8 / 4) ** -0.5
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "message"),
+    [
+        ({"general.architecture": "phi3"}, {}, "the architecture 'phi3' is not implemented"),
+        ({"general.type": "adapter"}, {}, "general.type is 'adapter'"),
+        ({"llama.attention.clamp_kqv": 8.0}, {}, "llama.attention.clamp_kqv is not implemented"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, {}, "llama.rope.scaling.attn_factor is not implemented"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "rope.scaling.type: Input should be 'none'"),
+        ({"llama.rope.dimension_count": 16}, {}, "rope.dimension_count differs"),
+        ({"llama.attention.value_length": 16}, {}, "attention.value_length differs"),
+        ({"llama.attention.causal": False}, {}, "attention.causal"),
+        ({"llama.attention.head_count_kv": [2, 1]}, {}, "attention.head_count_kv: Input should be a valid integer"),
+        ({"llama.block_count": None}, {}, "metadata: block_count: A value is required"),
+        ({"llama.block_count": 1}, {}, "holds blk.1.attn_k.weight, for which the model in its metadata has no place"),
+        ({"llama.feed_forward_length": 32}, {}, r"has shape \(96, 64\), but its metadata implies \(32, 64\)"),
+        ({}, {"blk.1.ffn_up.weight": None}, "lacks blk.1.ffn_up.weight, which its metadata calls for"),
+        ({}, {"blk.0.attn_sinks.weight": np.ones(4)}, "holds blk.0.attn_sinks.weight"),
+        ({}, {"rope_freqs.weight": np.ones(3)}, "rope_freqs.weight should be 16 values"),
+    ],
+)
+def test_what_is_not_honoured_is_refused_by_name(llama, metadata, tensors, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        open_pretrained(str(convert(llama, tmp_path / "a.gguf", "F16", metadata, tensors)))
+
+
+def test_keys_that_change_nothing_in_llama_cpp_change_nothing(llama, tmp_path, caplog):
+    metadata = {"llama.expert_count": 0, "llama.vocab_size": 260, "llama.attention.sliding_window": 8}
+    metadata |= {"llama.rope.scaling.type": "none", "llama.rope.scaling.factor": 4.0}
+    metadata |= {"tokenizer.ggml.eos_token_id": 2, "tokenizer.ggml.eot_token_id": 7}
+    model = open_pretrained(str(convert(llama, tmp_path / "a.gguf", "F16", metadata)))
+    assert (model.model.config, model.end_tokens()) == (open_pretrained(str(llama)).model.config, [2, 7])
+    assert "sliding_window is ignored" in caplog.text
+
+
+def test_candidates(llama, tmp_path):
+    embedding = load_file(llama / "model.safetensors")["model.embed_tokens.weight"]
+    files = [
+        convert(llama, tmp_path / "exact.gguf", "F32"),
+        convert(llama, tmp_path / "cut.gguf", "F32", tensors={"token_embd.weight": embedding[:257]}),
+        convert(llama, tmp_path / "rope.gguf", "F32", {"llama.rope.freq_base": 1e4}),
+        convert(llama, tmp_path / "q4.gguf", "Q4_0"),
+    ]
+    (tmp_path / "tokenizer.json").write_text("of another model, and not looked at")
+    run = pl.run("kl_vs_fp32", model=llama, candidates=files, out=tmp_path, **TEXT)
+    kl, tensors = run.table("summary").set_index("regime").kl_mean, run.table("tensors")
+    assert kl["exact.gguf"] == kl["cut.gguf"] == 0
+    assert min(kl["rope.gguf"], kl["q4.gguf"]) > 1e-3
+    assert set(tensors[tensors.stored_dtype == "Q4_0"].bits_per_weight) == {4.5}
+    assert set(tensors[tensors.relative_error > 0].regime) == {"q4.gguf"}
+
+
+def test_a_candidate_with_other_tokens_is_refused(llama, refusal, tmp_path):
+    embedding = load_file(llama / "model.safetensors")["model.embed_tokens.weight"]
+    cut = convert(llama, tmp_path / "cut.gguf", tensors={"token_embd.weight": embedding[:255]})
+    other = convert(llama, tmp_path / "other.gguf", metadata={"tokenizer.ggml.tokens": ["!", "x"]})
+    words = "run", "exp=kl_vs_fp32", f"model={llama}"
+    assert "it has 255 tokens in its vocabulary, and the original has 260" in refusal(*words, f"candidates={cut}")
+    assert "its token 1 is 'x'" in refusal(*words, f"candidates={other}")
+
+
+def test_a_file_is_the_model_where_its_tokenizer_lies_beside_it(llama, refusal, tmp_path):
+    file = convert(llama, tmp_path / "a.gguf", "F32")
+    other = convert(llama, tmp_path / "other.gguf", metadata={"tokenizer.ggml.tokens": ["!", "x"]})
+    assert "has no tokenizer.json beside it" in refusal("run", "exp=kl_vs_fp32", f"model={file}")
+    shutil.copy(llama / "tokenizer.json", tmp_path)
+    assert "is another model's. Token 1 is" in refusal("run", "exp=kl_vs_fp32", f"model={other}")
+    runs = [pl.run("kl_vs_fp32", model=model, out=tmp_path, **TEXT) for model in (llama, file)]
+    assert_array_equal(*(run.table("positions").nll for run in runs))
+    assert "blk.1" in set(runs[1].table("layers").module)
+
+
+@pytest.mark.parametrize("metadata", [{}, {"general.architecture": "other"}], ids=["known", "unknown"])
+def test_checkpoint_audit_counts_the_decoded_weights(original, metadata, tmp_path):
+    file = convert(original("llama3"), tmp_path / "a.gguf", "Q4_1", metadata)
+    run = pl.run("checkpoint_audit", model=file, formats="fp16", out=tmp_path)
+    stored = [tensor for tensor in gguf.GGUFReader(file).tensors if tensor.name != "rope_freqs.weight"]
+    values = np.concatenate([gguf.dequantize(tensor.data, tensor.tensor_type).ravel() for tensor in stored])
+    (row,) = run.table("summary").fillna(0).itertuples()
+    assert (row.elements, row.changed) == (values.size, np.sum(values != values.astype(np.float16)))
+    assert row.max_abs == pytest.approx(np.abs(values).max(), rel=1e-7)
+    assert row.kv_bytes_per_token == (0 if metadata else 2 * 2 * 2 * 32 * 2)

@@ -1,0 +1,54 @@
+"""Held against Transformers' own loader of GGUF files."""
+
+import numpy as np
+import pytest
+
+import precision_lab as pl
+from precision_lab.data.texts import read_documents
+from precision_lab.data.windows import load_tokenizer
+from precision_lab.models.pretrained import open_pretrained
+from precision_lab.models.staged import read_weights
+from tests.gguf_files import convert
+
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("quick_compilation")]
+
+# It passes over what a file says of RoPE's scaling, and has no GPT-NeoX. Those are held against llama.cpp.
+CASES = {
+    "llama": ("Q4_0", {}),
+    "qwen2": ("Q5_1", {"rope_scaling": None}),
+    "qwen3": ("Q8_0", {"head_dim": 128}),
+    "gemma3": (
+        "Q4_1",
+        {"rope_scaling": None, "final_logit_softcapping": None, "rope_local_base_freq": 1e4, "rope_theta": 1e6}
+        | {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window_pattern": 6},
+    ),
+    "gpt2": ("Q5_0", {"n_positions": 1024}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_weights_and_kl_are_those_of_transformers(name, original, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+    from transformers import AutoModelForCausalLM
+
+    dtype, changes = CASES[name]
+    folder = original(name, **changes)
+    file = convert(folder, tmp_path / "a.gguf", dtype)
+    settings = {"dtype": torch.float32, "attn_implementation": "eager"}
+    reference = AutoModelForCausalLM.from_pretrained(folder, **settings)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, **settings)
+
+    (again := tmp_path / "again").mkdir()
+    (again / "config.json").write_bytes((folder / "config.json").read_bytes())
+    save_file({k: v.contiguous() for k, v in loaded.named_parameters()}, again / "model.safetensors")
+    np.testing.assert_equal(read_weights(open_pretrained(str(file))), read_weights(open_pretrained(str(again))))
+
+    text = next(iter(read_documents("bundled:paragraph"))).text[:100]
+    (tmp_path / "a.txt").write_text(text)
+    tokens = torch.tensor([load_tokenizer(folder / "tokenizer.json", name).encode(text).ids])
+    with torch.no_grad():
+        p, q = (model(tokens).logits[0].double().log_softmax(-1) for model in (reference, loaded))
+    run = pl.run("kl_vs_fp32", model=folder, text=tmp_path / "a.txt", regimes="fp32", candidates=file, out=tmp_path)
+    kl = run.table("summary").set_index("regime").kl_mean["a.gguf"]
+    assert kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.01)
