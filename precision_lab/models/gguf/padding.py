@@ -8,7 +8,7 @@ import numpy as np
 from precision_lab.models.decoder import Decoder
 from precision_lab.models.gguf.layout import Restored
 from precision_lab.models.pretrained import Pretrained
-from precision_lab.models.staged import StagedModel, Weight, weights_of
+from precision_lab.models.staged import StagedModel, Weight
 from precision_lab.models.weights.tensors import Tensor
 
 log = logging.getLogger(__name__)
@@ -49,4 +49,5 @@ def padded_like(model: Pretrained, original: StagedModel, tokens: int) -> Pretra
 
 
 def _embedding(model: StagedModel) -> Weight:
-    return next(weight for weight in weights_of(model).values() if weight.role == "embedding")
+    (embedding,) = (weight for weight in model.stages[0].weights.values() if weight.role == "embedding")
+    return embedding

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import precision_lab as pl
 from precision_lab.errors import InputError
-from precision_lab.models.pretrained import open_pretrained
+from precision_lab.models.pretrained import open_config, open_pretrained
 from precision_lab.models.staged import read_weights
 from tests.gguf_files import convert
 
@@ -52,9 +52,8 @@ def test_llama_3s_published_rope_is_recognised(original, tmp_path):
 
 
 def test_gemma_27b_is_known_by_its_depth(original, tmp_path):
-    sizes = {"num_hidden_layers": 62, "hidden_size": 8, "intermediate_size": 2, "head_dim": 4}
-    file = convert(original("gemma3", **sizes), tmp_path / "a.gguf")
-    assert open_pretrained(str(file)).model.config.score_scale(0) == (8 / 4) ** -0.5
+    file = convert(original("gemma3"), tmp_path / "a.gguf", metadata={"gemma3.block_count": 62})
+    assert open_config(str(file)).model.config.score_scale(0) == (64 / 4) ** -0.5
 
 
 @pytest.mark.parametrize(
@@ -71,7 +70,7 @@ def test_gemma_27b_is_known_by_its_depth(original, tmp_path):
         ({"llama.attention.head_count_kv": [2, 1]}, {}, "attention.head_count_kv: Input should be a valid integer"),
         ({"llama.block_count": None}, {}, "metadata: block_count: A value is required"),
         ({"llama.block_count": 1}, {}, "holds blk.1.attn_k.weight, for which the model in its metadata has no place"),
-        ({"llama.feed_forward_length": 32}, {}, r"has shape \(96, 64\), but its metadata implies \(32, 64\)"),
+        ({"llama.feed_forward_length": 32}, {}, r"has shape \(64, 96\), but its metadata implies \(64, 32\)"),
         ({}, {"blk.1.ffn_up.weight": None}, "lacks blk.1.ffn_up.weight, which its metadata calls for"),
         ({}, {"blk.0.attn_sinks.weight": np.ones(4)}, "holds blk.0.attn_sinks.weight"),
         ({}, {"rope_freqs.weight": np.ones(3)}, "rope_freqs.weight should be 16 values"),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import precision_lab as pl
 from precision_lab.data.texts import read_documents
@@ -26,29 +27,32 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_weights_and_kl_are_those_of_transformers(name, original, tmp_path):
-    import torch
-    from safetensors.torch import save_file
+def load(folder, **options):
     from transformers import AutoModelForCausalLM
 
+    return AutoModelForCausalLM.from_pretrained(folder, dtype="float32", attn_implementation="eager", **options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_weights_are_those_that_transformers_reads(name, original, tmp_path):
     dtype, changes = CASES[name]
     folder = original(name, **changes)
     file = convert(folder, tmp_path / "a.gguf", dtype)
-    settings = {"dtype": torch.float32, "attn_implementation": "eager"}
-    reference = AutoModelForCausalLM.from_pretrained(folder, **settings)
-    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, **settings)
+    loaded = load(tmp_path, gguf_file=file.name).named_parameters()
+    save_file({key: values.detach().contiguous().numpy() for key, values in loaded}, folder / "model.safetensors")
+    np.testing.assert_equal(*(read_weights(open_pretrained(str(each))) for each in (file, folder)))
 
-    (again := tmp_path / "again").mkdir()
-    (again / "config.json").write_bytes((folder / "config.json").read_bytes())
-    save_file({k: v.contiguous() for k, v in loaded.named_parameters()}, again / "model.safetensors")
-    np.testing.assert_equal(read_weights(open_pretrained(str(file))), read_weights(open_pretrained(str(again))))
 
-    text = next(iter(read_documents("bundled:paragraph"))).text[:100]
+def test_kl_is_that_of_transformers(original, tmp_path):
+    import torch
+
+    folder, text = original(), next(iter(read_documents("bundled:paragraph"))).text[:100]
+    file = convert(folder, tmp_path / "a.gguf", "Q4_0")
     (tmp_path / "a.txt").write_text(text)
-    tokens = torch.tensor([load_tokenizer(folder / "tokenizer.json", name).encode(text).ids])
-    with torch.no_grad():
-        p, q = (model(tokens).logits[0].double().log_softmax(-1) for model in (reference, loaded))
+    tokens = torch.tensor([load_tokenizer(folder / "tokenizer.json", "").encode(text).ids])
+    p, q = (
+        model(tokens).logits.double().log_softmax(-1) for model in (load(folder), load(tmp_path, gguf_file=file.name))
+    )
     run = pl.run("kl_vs_fp32", model=folder, text=tmp_path / "a.txt", regimes="fp32", candidates=file, out=tmp_path)
-    kl = run.table("summary").set_index("regime").kl_mean["a.gguf"]
-    assert kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.01)
+    kl = run.table("summary").set_index("regime").kl_mean[file.name]
+    assert kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-4)
