@@ -24,7 +24,7 @@ from precision_lab.report.page import render_or_excuse
 from precision_lab.report.terminal import progress_bar
 from precision_lab.runs.interrupts import postponed, raising
 from precision_lab.runs.results import Results, Run, open_run
-from precision_lab.runs.store import CHECKPOINTS, CONFIG, RunFolder, UnwrittenFolder
+from precision_lab.runs.store import CHECKPOINTS, CONFIG, ROLLOUTS, RunFolder, UnwrittenFolder
 from precision_lab.studies.base import Context, Outcome, agree_on_inputs
 from precision_lab.studies.experiments import Job, charts_of, get_experiment
 from precision_lab.studies.keys import PlannedConfig
@@ -57,7 +57,7 @@ def execute(job: Job) -> Run:
             with folder.claimed() if job.is_resumable else contextlib.nullcontext():
                 return _complete(job, study, backend, folder)
         except InputError:
-            if backend.team.is_writer and not (folder.path / CHECKPOINTS).exists():
+            if backend.team.is_writer and not any((folder.path / kept).exists() for kept in (CHECKPOINTS, ROLLOUTS)):
                 shutil.rmtree(folder.path, ignore_errors=True)  # refused, so there is nothing to keep
             raise
 

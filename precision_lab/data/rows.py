@@ -81,14 +81,14 @@ def _parquet_rows(path: Path) -> Rows:
 
 def _json_rows(path: Path, content: str, wanted: Collection[str]) -> Rows:
     """Either suffix is given to either layout: a value for each row, or one value that holds them all."""
-    values = _json_values(path, content)
+    values = json_values(path, content)
     first = list(itertools.islice(values, 2))
     if len(first) == 1 and (rows := _rows_within(first[0][1], wanted)) is not None:
         return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     return itertools.chain(first, values)
 
 
-def _json_values(path: Path, content: str) -> Rows:
+def json_values(path: Path, content: str, example: str = '{"text": "…"}') -> Rows:
     decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
     while (gap := _GAP.match(content, end)) and gap.end() < len(content):
         line, start = line + content.count("\n", start, gap.end()), gap.end()
@@ -97,7 +97,7 @@ def _json_values(path: Path, content: str) -> Rows:
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"{path}, line {getattr(error, 'lineno', line)} is not valid JSON ({getattr(error, 'msg', error)}). "
-                'A row should read like {"text": "…"}, on a line of its own or in one array.'
+                f"A row should read like {example}, on a line of its own or in one array."
             ) from None
         yield f"{path}, line {line}", value
 

@@ -1,6 +1,6 @@
 """The one comparison: sources of logits against the first of them, teacher-forced, in slices of the vocabulary."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,26 +12,43 @@ from precision_lab.data.windows import NO_TARGET, Batch, Window
 from precision_lab.devices.compiler import Backend
 from precision_lab.errors import InputError
 from precision_lab.evaluation.plan import Plan, equal_chunks, even_slices
-from precision_lab.evaluation.sources import LogitsBySlice, LogitSource
+from precision_lab.evaluation.sources import LogitsBySlice, LogitSource, TargetSource
 from precision_lab.evaluation.threads import map_in_threads
+
+_KEPT_POSITIONS, _KEPT_VALUES = 256, 2**25  # the most whole rows of logits that a source leaves, and their size
 
 
 def compare(
     sources: Sequence[LogitSource], windows: Sequence[Window], backend: Backend, plan: Plan = Plan()
 ) -> pd.DataFrame:
-    """A row for each source, whose name is in `regime`, and each scored position."""
-    if len(sizes := {source.vocabulary: source.name for source in sources}) > 1:
+    """A row for each source, whose name is in `regime`, and each scored position.
+
+    A `TargetSource` has only `nll` and `nll_fp32`. Where there is one, the others keep their whole `logits` at the
+    first few positions, from which to tell what it did to its own.
+    """
+    whole = [source for source in sources if not isinstance(source, TargetSource)]
+    if len(sizes := {source.vocabulary: source.name for source in whole}) > 1:
         raise InputError(f"The vocabularies differ: {', '.join(f'{name} has {n:,}' for n, name in sizes.items())}.")
-    slices = even_slices(sources[0].vocabulary, plan.head_tokens)
+    slices = even_slices(whole[0].vocabulary, plan.head_tokens)
+    to_keep = min(_KEPT_POSITIONS, _KEPT_VALUES // whole[0].vocabulary) if len(whole) < len(sources) else 0
     by_group = []
     for batches in plan.groups(windows):
         places = _places(windows, batches)
         targets = places.pop("target").to_numpy()
         chunks = equal_chunks(len(targets), -(-len(targets) // -(-len(targets) // plan.head_positions)))
-        readers = [source.logits(batches, chunks) for source in sources]
+        kept = min(to_keep, len(targets))
+        readers = [_Keeping(source.logits(batches, chunks), kept) for source in whole]
         metrics = contrast(readers, chunks, slices, targets, backend, plan.threads)
-        by_group.append([places.assign(**own) for own in metrics])
-        del readers  # before the next group's hidden states are made
+        found = (own | read.columns() for own, read in zip(metrics, readers, strict=True))
+        columns = [
+            {"nll": -source.logprobs(batches), "nll_fp32": metrics[0]["nll"]}
+            if isinstance(source, TargetSource)
+            else next(found)
+            for source in sources
+        ]
+        by_group.append([places.assign(**own) for own in columns])
+        to_keep -= kept
+        del readers, found  # before the next group's hidden states are made
     tables = [pd.concat(own).sort_values(["window", "position"]) for own in zip(*by_group, strict=True)]
     labelled = pd.concat(tables, keys=[source.name for source in sources], names=["regime"])
     return labelled.reset_index("regime").reset_index(drop=True)
@@ -72,6 +89,27 @@ def contrast(
     bases = [of_slice[0].profile for of_slice in by_slice]
     joined = (logits.join(bases, own) for own in zip(*by_slice, strict=True))
     return [{name: column[: len(targets)] for name, column in own.items()} for own in joined]
+
+
+class _Keeping:
+    """A reader that keeps the logits of its first `count` positions as they go by."""
+
+    def __init__(self, read: LogitsBySlice, count: int) -> None:
+        self._read, self._count = read, count
+        self._by_slice: dict[int, list[np.ndarray]] = {}
+
+    def __call__(self, tokens: slice) -> Iterator[Any]:
+        kept = self._by_slice[tokens.start] = []
+        for chunk in self._read(tokens):
+            if left := self._count - sum(map(len, kept)):
+                kept.append(np.asarray(chunk)[:left].astype(np.float32))
+            yield chunk
+
+    def columns(self) -> dict[str, Any]:
+        if not self._count:
+            return {}
+        rows = np.hstack([np.vstack(self._by_slice[start]) for start in sorted(self._by_slice)])
+        return {"logits": pd.Series(list(rows))}
 
 
 def _recorded(whole: Any, part: Any, start: jax.Array) -> Any:

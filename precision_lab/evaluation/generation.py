@@ -1,13 +1,14 @@
-"""Greedy continuations in a regime, and how far other ways of computing the same tokens lie from them."""
+"""Continuations in a regime, greedy or sampled, and how far other ways of computing the same tokens lie from them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 import pandas as pd
 
 from precision_lab.analysis.greedy import Continuation
+from precision_lab.data.rollouts import Rollout
 from precision_lab.data.windows import Window, in_groups
 from precision_lab.devices.compiler import Backend
 from precision_lab.evaluation.comparison import contrast
@@ -17,6 +18,7 @@ from precision_lab.evaluation.plan import equal_chunks
 from precision_lab.evaluation.programs import Programs
 from precision_lab.evaluation.threads import Progress, ignore
 from precision_lab.models.staged import StagedModel
+from precision_lab.numerics.presets import get_regime
 from precision_lab.numerics.regime import Regime
 
 _STEPS_AT_ONCE = 32
@@ -65,15 +67,46 @@ def continue_greedily(
     return continuations, pd.concat(frames, ignore_index=True)
 
 
+def sample(
+    model: StagedModel,
+    prompts: Sequence[Window],
+    regime: Regime,
+    programs: Programs,
+    new_tokens: int,
+    rows: int,
+    end_tokens: Sequence[int],
+    seed: int,
+) -> Iterator[Rollout]:
+    """A rollout for each prompt, at temperature 1. As in an engine, the log-softmax of the regime's logits is wide.
+
+    One that meets a non-finite logit ends there, in token 0 with a log-probability of NaN.
+    """
+    programs.check(regime)
+    rows, slots = min(rows, len(prompts)), max(len(prompt.tokens) for prompt in prompts) + new_tokens - 1
+    check_decoding(model, programs, get_regime("fp32"), rows, slots, new_tokens)
+    resident = Resident(model, programs, prompts, new_tokens, end_tokens)
+    take = programs.compile("steps", _steps_of_row, regime)
+    for numbers in in_groups(range(len(prompts)), rows):
+        continuations, logits = resident.generate(regime, numbers, rows, seed)
+        for row, (number, own) in enumerate(zip(numbers, continuations, strict=True)):
+            tokens = np.maximum(own.tokens, 0)
+            (found,) = _contrast(programs.backend, tokens, functools.partial(take, logits, row))
+            yield Rollout(prompts[number].tokens, tokens, -found["nll"], is_confirmed=True)
+
+
 def _steps_of_row(logits: jax.Array, row: jax.Array, steps: jax.Array) -> jax.Array:
     return logits[steps, row]
 
 
+def _contrast(backend: Backend, tokens: np.ndarray, *ways: Logits) -> list[dict[str, np.ndarray]]:
+    chunks = equal_chunks(len(tokens), _STEPS_AT_ONCE)
+    readers = [lambda whole, own=own: map(own, chunks) for own in ways]
+    return contrast(readers, chunks, [slice(0, None)], tokens, backend)
+
+
 def _mismatch(backend: Backend, tokens: np.ndarray, decoded: Logits, other: Logits) -> dict[str, np.ndarray]:
     """For each step: KL(decoded ‖ other) and the token's log p_other − log p_decoded, in nats, and a flip."""
-    chunks = equal_chunks(len(tokens), _STEPS_AT_ONCE)
-    readers = [lambda whole, own=own: map(own, chunks) for own in (decoded, other)]
-    _, joined = contrast(readers, chunks, [slice(0, None)], tokens, backend)
+    _, joined = _contrast(backend, tokens, decoded, other)
     return {
         "step": np.arange(len(tokens)),
         "kl": joined["kl"],

@@ -1,10 +1,12 @@
 """The seam for logits, wherever they come from."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from precision_lab.data.rollouts import Rollout
 from precision_lab.data.windows import Batch
 
 # For a slice of the vocabulary: its logits [positions, tokens], for one chunk of positions after another.
@@ -12,7 +14,9 @@ from precision_lab.data.windows import Batch
 LogitsBySlice = Callable[[slice], Iterator[Any]]
 
 
-class LogitSource(Protocol):
+class VocabularySource(Protocol):
+    """It has a logit for every token."""
+
     @property
     def name(self) -> str: ...
 
@@ -21,6 +25,32 @@ class LogitSource(Protocol):
 
     def logits(self, batches: Sequence[Batch], chunks: Sequence[np.ndarray]) -> LogitsBySlice:
         """Each of `chunks` indexes the scored positions of `batches`, as `scored_rows` orders them."""
+
+
+@runtime_checkable
+class TargetSource(Protocol):
+    """It knows only how likely it found the tokens that came next, as a server does."""
+
+    @property
+    def name(self) -> str: ...
+
+    def logprobs(self, batches: Sequence[Batch]) -> np.ndarray:
+        """In nats, of the target at each scored position of `batches`, as `scored_rows` orders them."""
+
+
+LogitSource = VocabularySource | TargetSource
+
+
+@dataclass(frozen=True)
+class Reported:
+    """What an engine said of its own tokens. The windows must be those of `rollouts`, in order."""
+
+    name: str
+    rollouts: Sequence[Rollout]
+
+    def logprobs(self, batches: Sequence[Batch]) -> np.ndarray:
+        chosen = (self.rollouts[number] for batch in batches for number in batch.windows)
+        return np.concatenate([np.append(each.logprobs, np.nan) for each in chosen])  # nothing follows the last token
 
 
 def scored_rows(arrays: Sequence[Any], batches: Sequence[Batch]) -> np.ndarray:

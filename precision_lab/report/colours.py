@@ -8,6 +8,7 @@ from precision_lab.numerics.regime import Regime
 INK, MUTED, RULE, ALARM = "#1f242b", "#636c77", "#e3e6ea", "#b3261e"
 
 _FIXED = {
+    "engine": "#b3261e",
     "fp32": "#3b4149",
     "fp64": "#98a1ac",
     "tf32": "#8a6d3b",

@@ -24,6 +24,7 @@ CONFIG = "config.yaml"
 SUMMARY = "summary.csv"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
+ROLLOUTS = "rollouts.jsonl"
 
 
 @dataclass(frozen=True)

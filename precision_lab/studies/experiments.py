@@ -156,7 +156,7 @@ def _read(path: Path) -> Experiment:
 def _flatten(keys: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in keys.items():
-        if isinstance(value, dict) and key.lower() not in ("regimes", "base", "candidates"):  # there, it is one item
+        if isinstance(value, dict) and key.lower() not in ("regimes", "base", "sampler", "candidates"):  # one item
             flat |= _flatten(value, f"{prefix}{key.lower()}.")
         else:
             flat[prefix + key.lower()] = value

@@ -1,0 +1,227 @@
+"""Rollouts from plain rows, and from the OpenAI-style responses of vLLM, SGLang and llama.cpp."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+from pydantic import Field, StrictFloat, StrictInt
+from tokenizers import Tokenizer
+
+from precision_lab.data.files import data_files, read_characters
+from precision_lab.data.rollouts import NOT_GIVEN, Rollout
+from precision_lab.data.rows import json_values
+from precision_lab.errors import InputError
+from precision_lab.records import validate
+
+_EXAMPLE = '{"prompt_token_ids": [1, 2], "token_ids": [3], "logprobs": [-0.5]}'
+_ASK_FOR_IDS = 'Ask vLLM or SGLang with "return_token_ids": true'
+_PLACEHOLDER = -9999  # OpenAI's and vLLM's −∞. llama.cpp writes the lowest float
+_SLACK = 1e-3  # by which rounding may lift a log-probability over 0
+_BROKEN = "\ufffd"  # how a part of a character is spelt
+
+_Ids = list[Annotated[StrictInt, Field(ge=0)]]
+_Logprob = StrictFloat | None
+
+
+class _Row(pydantic.BaseModel):
+    prompt_token_ids: _Ids
+    token_ids: _Ids
+    logprobs: list[_Logprob]
+
+
+class _Entry(pydantic.BaseModel):
+    id: StrictInt | None = None
+    token: str = ""
+    logprob: _Logprob = None
+    prob: float | None = None
+
+
+class _Logprobs(pydantic.BaseModel):
+    content: list[_Entry] | None = None  # chats have this, and so do llama.cpp's completions
+    tokens: list[str] = []
+    token_logprobs: list[_Logprob] = []
+
+
+class _Choice(pydantic.BaseModel):
+    logprobs: _Logprobs | None = None
+    token_ids: _Ids | None = None
+    prompt_token_ids: _Ids | None = None
+
+
+class _Usage(pydantic.BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Response(pydantic.BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+    prompt_token_ids: _Ids | None = None
+    prompt: _Ids | str | None = None  # the request's, which no server sends back
+
+
+def read_saved(name: str, encoding: str) -> list[tuple[str, Any]]:
+    """The rows of a file or of a folder's files, each with where it lies."""
+    if not (root := Path(name).expanduser()).exists():
+        raise InputError(f"There is no file {name}. Give rollouts= a JSON Lines file with rows like {_EXAMPLE}.")
+    rows: list[tuple[str, Any]] = []
+    for path in data_files(root):
+        for where, value in json_values(path, read_characters(path, encoding), _EXAMPLE):
+            within = enumerate(value, 1) if isinstance(value, list) else None
+            rows += [(f"{path}, row {number}", row) for number, row in within] if within else [(where, value)]
+    return rows
+
+
+@dataclass(frozen=True)
+class RolloutReader:
+    """Reads rollouts, and refuses those that cannot be this model's."""
+
+    tokenizer: Tokenizer
+    vocabulary: int
+    max_positions: int
+
+    def read(self, where: str, row: Any) -> Iterator[Rollout]:
+        """A plain row gives one, and a response one for each choice. Some may hold no token."""
+        fields = _unwrapped(row)
+        if "choices" in fields:
+            response = validate(_Response, fields, where)
+            yield from (self._of_choice(where, response, choice) for choice in response.choices)
+        elif fields.keys() & _Row.model_fields:
+            plain = validate(_Row, fields, where)
+            yield self._checked(where, plain.prompt_token_ids, plain.token_ids, plain.logprobs)
+        else:
+            has = f" It has: {', '.join(fields):.200}." if fields else ""
+            raise InputError(f"{where} is neither a row like {_EXAMPLE} nor a response with `choices`.{has}")
+
+    def _of_choice(self, where: str, response: _Response, choice: _Choice) -> Rollout:
+        usage, entries = response.usage or _Usage(), _entries(where, choice)
+        prompt = choice.prompt_token_ids or response.prompt_token_ids or response.prompt
+        if not prompt:
+            raise InputError(
+                f"{where} does not say what its prompt was. {_ASK_FOR_IDS}, or add to the response a `prompt`: "
+                "the tokens that the model read, or their text."
+            )
+        prompt = self.tokenizer.encode(prompt).ids if isinstance(prompt, str) else prompt
+        # With several choices, `usage` holds sums.
+        usage = usage if len(response.choices) == 1 else _Usage()
+        if usage.prompt_tokens not in (None, len(prompt)):
+            raise InputError(
+                f"{where}: the server read {usage.prompt_tokens:,} tokens of a prompt that has {len(prompt):,}, so it "
+                f"added a BOS or a template, cut it, or has another tokenizer. {_ASK_FOR_IDS}, or stop it doing so."
+            )
+        if choice.token_ids is not None and len(choice.token_ids) != len(entries):
+            raise _unequal(where, len(choice.token_ids), len(entries))
+        generated = len(choice.token_ids) if choice.token_ids else usage.completion_tokens or len(entries)
+        if generated < len(entries):
+            raise _unequal(where, generated, len(entries))
+
+        tokens = choice.token_ids or self._identified(where, entries)
+        self._check_range(where, tokens)
+        spellings = [entry.token for entry in entries[: len(tokens)]]
+        agrees = [self._spells(token, spelling) for token, spelling in zip(tokens, spellings, strict=True)]
+        if agrees.count(False) > max(agrees.count(True) / 3, 1):
+            first = agrees.index(False)
+            raise InputError(
+                f"{where}: token {tokens[first]} is {spellings[first]!r:.40} to the server, and "
+                f"{self._spelling(tokens[first])!r:.40} to the model's tokenizer. Give model= the one that it serves."
+            )
+        if generated > len(entries):
+            # llama.cpp has no entry for a token that ends within a character, and gives its bytes to the next.
+            tokens = tokens[: next((i for i, same in enumerate(agrees) if not same), None)]
+        logprobs = [entry.logprob for entry in entries[: len(tokens)]]
+        is_confirmed = usage.prompt_tokens is not None and True in agrees
+        return self._checked(where, prompt, tokens, logprobs, is_confirmed, generated - len(tokens))
+
+    def _identified(self, where: str, entries: Sequence[_Entry]) -> list[int]:
+        """As far as they can be: a part of a character has no spelling of its own."""
+        tokens = []
+        for entry in entries:
+            if entry.id is not None:
+                tokens.append(entry.id)
+            elif number := re.fullmatch(r"token_id:(\d{1,9})", entry.token):
+                tokens.append(int(number[1]))
+            elif not entry.token or _BROKEN in entry.token or entry.token.startswith("bytes:"):
+                break
+            elif len(alike := self._by_spelling.get(entry.token, [])) == 1:
+                tokens += alike
+            else:
+                raise InputError(
+                    f"{where} gives no token ids, and {len(alike)} of the model's tokens are spelt "
+                    f"{entry.token!r:.40}. {_ASK_FOR_IDS}, and check that model= is the one that it serves."
+                )
+        return tokens
+
+    def _spells(self, token: int, spelling: str) -> bool | None:
+        """None where it cannot be told. Tokenizers differ on the space that opens a lone token."""
+        own = self._spelling(token)
+        if not spelling or spelling.startswith(("token_id:", "bytes:")) or _BROKEN in own + spelling:
+            return None
+        return spelling.strip(" ") in (own.strip(" "), self.tokenizer.id_to_token(token))
+
+    def _spelling(self, token: int) -> str:
+        return self.tokenizer.decode([token], skip_special_tokens=False)
+
+    @functools.cached_property
+    def _by_spelling(self) -> Mapping[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for token in range(self.tokenizer.get_vocab_size()):
+            found.setdefault(self._spelling(token), []).append(token)
+        return found
+
+    def _check_range(self, where: str, tokens: Sequence[int]) -> None:
+        if foreign := [token for token in tokens if not 0 <= token < self.vocabulary]:
+            raise InputError(
+                f"{where} holds token {foreign[0]}, but the model has {self.vocabulary:,} tokens, so the engine has "
+                "another tokenizer. Give model= the one that it serves."
+            )
+
+    def _checked(
+        self, where: str, prompt: list[int], tokens: list[int], logprobs: Sequence[float | None], *more: Any
+    ) -> Rollout:
+        if not prompt:
+            raise InputError(f"{where} has an empty prompt. Give all that the model read, with its BOS.")
+        if len(tokens) != len(logprobs):
+            raise _unequal(where, len(tokens), len(logprobs))
+        self._check_range(where, prompt + tokens)
+        if (length := len(prompt + tokens)) > self.max_positions:
+            raise InputError(f"{where} has {length:,} tokens, and the model {self.max_positions:,} positions. Cut it.")
+        values = np.array([NOT_GIVEN if value is None or value <= _PLACEHOLDER else value for value in logprobs], float)
+        if (values > _SLACK).any():
+            raise InputError(
+                f"{where} has a log-probability of {np.nanmax(values):.3g}, and none can be above 0. "
+                "Give natural logarithms, not probabilities, logits or losses."
+            )
+        return Rollout(np.array(prompt, np.int32), np.array(tokens, np.int32), values, *more)
+
+
+def _unwrapped(row: Any) -> dict[str, Any]:
+    """A log may put a `request` beside its `response`, and a batch job's output puts that in a `body`."""
+    if not isinstance(row, dict):
+        return {}
+    inner = [_unwrapped(row.get(key)) for key in ("request", "response", "body")]
+    return functools.reduce(dict.__or__, inner, row)
+
+
+def _entries(where: str, choice: _Choice) -> list[_Entry]:
+    if choice.logprobs is None:
+        raise InputError(f'{where} has no log-probabilities. Ask with "logprobs": 1, or in a chat with true.')
+    if (entries := choice.logprobs.content) is None:
+        spellings, logprobs = choice.logprobs.tokens, choice.logprobs.token_logprobs
+        if len(spellings) != len(logprobs):
+            raise _unequal(where, len(spellings), len(logprobs))
+        return [_Entry(token=token, logprob=logprob) for token, logprob in zip(spellings, logprobs, strict=True)]
+    if any(entry.prob is not None for entry in entries):
+        raise InputError(f"{where} has probabilities from after temperature and top-p. Turn post_sampling_probs off.")
+    return entries
+
+
+def _unequal(where: str, tokens: int, logprobs: int) -> InputError:
+    return InputError(
+        f"{where} has {tokens:,} new tokens and {logprobs:,} log-probabilities. "
+        "Give one for each new token, and none for the prompt's, which `echo` adds."
+    )
