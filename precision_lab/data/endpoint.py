@@ -13,8 +13,6 @@ import httpx
 
 from precision_lab.errors import InputError
 
-KEY_VARIABLE = "PRECISION_LAB_API_KEY"  # not OPENAI_API_KEY, which would go to servers that it was never meant for
-
 # Servers have defaults of their own, and some take the model's. Each passes over the names that it does not know.
 _UNSHAPED = {
     "temperature": 1.0,
@@ -41,6 +39,7 @@ class _Passing(InputError):
 class Endpoint:
     base: str
     model: str | None
+    key_variable: str  # of the environment
     timeout: float  # in seconds, for a whole answer
     retries: int
 
@@ -50,9 +49,9 @@ class Endpoint:
 
     def complete(self, prompts: Sequence[Sequence[int]], new_tokens: int, seed: int) -> Iterator[dict[str, Any]]:
         """For each prompt in turn, the server's response with that `prompt` added."""
-        key = os.environ.get(KEY_VARIABLE, "").strip()
+        key = os.environ.get(self.key_variable, "").strip()
         if not (key.isascii() and key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} holds a character that no key has. Set it again.")
+            raise InputError(f"{self.key_variable} holds a character that no key has. Set it again.")
         settings = {**_UNSHAPED, "max_tokens": new_tokens, "logprobs": 1, "return_token_ids": True}
         settings |= {"model": self.model} if self.model else {}
         with httpx.Client(
@@ -105,7 +104,7 @@ class Endpoint:
             with contextlib.suppress(ValueError):  # it may be a date
                 fault.wait = int(response.headers.get("Retry-After", 0))
             raise fault
-        raise InputError(f"{answered}. {_way_out(response)}")
+        raise InputError(f"{answered}. {_way_out(response, self.key_variable)}")
 
     def _exchange(self, client: httpx.Client, request: dict[str, Any]) -> tuple[httpx.Response, bytearray]:
         """httpx's own timeout is for each read, so a server that trickles would never meet it."""
@@ -118,11 +117,11 @@ class Endpoint:
         return response, body
 
 
-def _way_out(response: httpx.Response) -> str:
+def _way_out(response: httpx.Response, key_variable: str) -> str:
     if response.is_redirect:
         return "Redirects are not followed. Give endpoint= the server's own address."
     if response.status_code in (401, 403):
-        return f"Put its key in the environment variable {KEY_VARIABLE}."
+        return f"Put its key in the environment variable {key_variable}."
     if response.is_server_error:
         return "See the server's log."
     return "Check that endpoint= is the base of an OpenAI-style API, and name its model with served_model=."

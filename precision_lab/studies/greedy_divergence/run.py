@@ -18,7 +18,7 @@ from precision_lab.studies.inputs import Inputs, open_inputs
 
 
 def run(config: Config, context: Context) -> Outcome:
-    check = functools.partial(_leave_room, config.new_tokens)
+    check = functools.partial(leave_room, config.new_tokens)
     inputs = open_inputs(config.model, config.text_spec, config.seq_len, cut_prompts, check)
     pretrained, prompts = inputs.pretrained, inputs.windows
     programs = Programs(pretrained.model, context.backend, cached=True)
@@ -44,7 +44,7 @@ def run(config: Config, context: Context) -> Outcome:
     )
 
 
-def _leave_room(new_tokens: int, prompts: list[Window], shape: DecoderConfig) -> None:
+def leave_room(new_tokens: int, prompts: list[Window], shape: DecoderConfig) -> None:
     longest, limit = max(len(prompt.tokens) for prompt in prompts), shape.max_positions
     if longest + new_tokens - 1 > limit:
         raise InputError(

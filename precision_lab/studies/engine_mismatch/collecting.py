@@ -1,0 +1,97 @@
+"""The rollouts of a run: from a file, from a server, or from its own sampler."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from precision_lab.data.endpoint import Endpoint
+from precision_lab.data.prompts import cut_prompts
+from precision_lab.data.responses import RolloutReader, read_saved
+from precision_lab.data.rollouts import Rollout, windows_of
+from precision_lab.data.windows import Window, describe_windows, load_tokenizer
+from precision_lab.errors import InputError
+from precision_lab.evaluation.generation import sample
+from precision_lab.evaluation.programs import Programs
+from precision_lab.models.config import DecoderConfig
+from precision_lab.models.pretrained import open_config, open_weights
+from precision_lab.studies.base import Context
+from precision_lab.studies.engine_mismatch.keys import KEY_VARIABLE, Config
+from precision_lab.studies.greedy_divergence.run import leave_room
+from precision_lab.studies.inputs import Inputs, open_inputs
+
+
+def open_saved(config: Config, name: str) -> tuple[Inputs, list[Rollout]]:
+    """As with a text, the file is read and checked before the weights are fetched."""
+    rows, blueprint = read_saved(name, config.encoding), open_config(config.model)
+    _refuse_encoder(shape := blueprint.model.config)
+    tokenizer = load_tokenizer(
+        blueprint.source.require("tokenizer.json", "Add the one it was trained with."), config.model
+    )
+    reader = _reader(tokenizer, shape)
+    rollouts = [rollout for where, row in rows for rollout in reader.read(where, row)]
+    if config.max_tokens:
+        totals = itertools.accumulate(len(each.prompt) + len(each.tokens) for each in rollouts)
+        rollouts = rollouts[: max(1, sum(total <= config.max_tokens for total in totals))]
+    if not rollouts:
+        raise InputError(f"{name} holds no rollouts. Give rollouts= a file with one on each line.")
+    windows, pretrained = windows_of(rollouts), open_weights(blueprint)
+    identity = {"model": pretrained.identity(), "text": describe_windows(windows, name)}
+    return Inputs(pretrained, tokenizer, windows, identity), rollouts
+
+
+def open_prompts(config: Config) -> Inputs:
+    def check(prompts: list[Window], shape: DecoderConfig) -> None:
+        _refuse_encoder(shape)
+        # The last token is read too when the rollout is scored.
+        leave_room(config.new_tokens, prompts, replace(shape, max_positions=shape.max_positions - 1))
+
+    return open_inputs(config.model, config.text_spec, config.seq_len, cut_prompts, check)
+
+
+def generate(config: Config, inputs: Inputs, context: Context) -> Iterator[Rollout]:
+    """Every prompt has a rollout before any has its second."""
+    prompts, pretrained = inputs.windows * config.samples, inputs.pretrained
+    if config.sampler:
+        programs = Programs(pretrained.model, context.backend, cached=True)
+        rollouts = sample(
+            pretrained,
+            prompts,
+            config.sampler,
+            programs,
+            config.new_tokens,
+            config.batch_size,
+            pretrained.end_tokens(),
+            config.seed,
+        )
+    else:
+        rollouts = _fetch(config, prompts, _reader(inputs.tokenizer, pretrained.model.config))
+    for rollout in rollouts:
+        yield rollout
+        context.progress(1 / len(prompts))
+
+
+def kept_in(path: Path, rollouts: Iterable[Rollout]) -> Iterator[Rollout]:
+    """Each is on disk before the next is asked for."""
+    for rollout in rollouts:
+        with path.open("a") as file:
+            file.write(rollout.to_json() + "\n")
+        yield rollout
+
+
+def _fetch(config: Config, prompts: Sequence[Window], reader: RolloutReader) -> Iterator[Rollout]:
+    endpoint = Endpoint(str(config.endpoint), config.served_model, KEY_VARIABLE, config.timeout, config.retries)
+    responses = endpoint.complete([prompt.tokens.tolist() for prompt in prompts], config.new_tokens, config.seed)
+    for number, response in enumerate(responses, 1):
+        yield from reader.read(f"Answer {number} of {endpoint.url}", response)
+
+
+def _reader(tokenizer: Tokenizer, shape: DecoderConfig) -> RolloutReader:
+    return RolloutReader(tokenizer, shape.vocabulary, shape.max_positions)
+
+
+def _refuse_encoder(shape: DecoderConfig) -> None:
+    if shape.encoder_layers:
+        raise InputError("engine_mismatch is not implemented for encoder-decoder models. Give model= a decoder.")

@@ -1,0 +1,60 @@
+import re
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator
+
+from precision_lab.errors import InputError
+from precision_lab.numerics.presets import abridge, get_regime
+from precision_lab.numerics.regime import Regime
+from precision_lab.records import Count, Lowered
+from precision_lab.studies.keys import CandidatesConfig, Hosts, Location, ModelOnTextConfig, PlannedConfig
+
+KEY_VARIABLE = "PRECISION_LAB_API_KEY"  # not OPENAI_API_KEY, which would go to servers that it was never meant for
+
+
+def _bare_url(url: str) -> str:
+    """No message repeats it, since it may hold a secret."""
+    if re.search("[@?#]", url):
+        raise InputError(f"The URL is stored, so it may hold no password or query. Put the key in {KEY_VARIABLE}.")
+    parts = re.fullmatch(r"(?i)https?://(\[[\da-f:]+\]|[\w-]{1,63}(\.[\w-]{1,63})*\.?)(:(\d+))?(/[!-~]*)?", url.strip())
+    if not parts or int(parts[4] or 0) >= 2**16:
+        raise InputError("Give the server's base URL, as in http://localhost:8000.")
+    return parts[0]
+
+
+class Config(CandidatesConfig, ModelOnTextConfig, PlannedConfig):
+    rollouts: Location | None = Field(
+        None, description="JSON Lines with prompt_token_ids, token_ids and logprobs, or saved OpenAI-style responses"
+    )
+    endpoint: Annotated[str, AfterValidator(_bare_url)] | None = Field(
+        None, description=f"Or the base URL of a server to sample from. Its key is read from {KEY_VARIABLE}"
+    )
+    sampler: Annotated[Regime, PlainValidator(get_regime), PlainSerializer(abridge)] | None = Field(
+        None, description="Or a regime in which to sample here, with a KV cache"
+    )
+    text: Location = Field("bundled:prompts", description="The prompts, for endpoint and sampler")
+    samples: Count = Field(2, description="Rollouts for each prompt")
+    new_tokens: Count = Field(64, description="Tokens in a rollout, unless the model ends sooner")
+    seed: int = Field(0, ge=0, lt=2**31, description="Of the sampling")
+    batch_size: Count = Field(8, description="Rollouts that sampler decodes at once")
+    served_model: str | None = Field(None, description="The model's name on a server that asks for one")
+    timeout: float = Field(60, gt=0, le=86_400, description="Seconds that the server may take over one rollout")
+    retries: int = Field(3, ge=0, le=100, description="Further tries when the server is busy or drops the connection")
+    clip: float = Field(0.2, gt=0, description="The trainer clips importance ratios to within this of 1")
+    fail_on: Annotated[Literal["unexplained"] | None, Lowered] = Field(
+        None, description="unexplained: exit with status 1 on that verdict"
+    )
+
+    def regimes_used(self) -> tuple[Regime, ...]:
+        return tuple(dict.fromkeys([*super().regimes_used(), *filter(None, [self.sampler])]))
+
+    @pydantic.model_validator(mode="after")
+    def _has_one_engine(self) -> Self:
+        if len(given := self.changed(["rollouts", "endpoint", "sampler"])) > 1:
+            raise InputError(f"{given[0]} and {given[1]} are both set. Keep one, or unset one with {given[1]}=null.")
+        if "engine" in [*(each.name for each in self.regimes), *(each.label for each in self.candidates)]:
+            raise InputError("The row `engine` is the engine's own. Give the regime or candidate another `name`.")
+        if self.hosts != Hosts():
+            raise InputError("engine_mismatch runs in one process. Leave hosts out.")
+        return self

@@ -1,0 +1,124 @@
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from tokenizers import Tokenizer
+
+from precision_lab.analysis.ranking import worst
+from precision_lab.analysis.rollouts import ENGINE, REFERENCE, as_trainers, by_position, by_probability, summarise
+from precision_lab.data.rollouts import Rollout, windows_of
+from precision_lab.data.windows import describe_windows
+from precision_lab.errors import InputError
+from precision_lab.evaluation.programs import Programs
+from precision_lab.evaluation.residence import placed
+from precision_lab.models.families.gemma3 import text_config
+from precision_lab.report.numbers import count_of
+from precision_lab.runs.store import CONFIG, ROLLOUTS
+from precision_lab.studies.base import Context, Outcome
+from precision_lab.studies.candidates import Opened, open_candidates
+from precision_lab.studies.engine_mismatch import findings
+from precision_lab.studies.engine_mismatch.collecting import generate, kept_in, open_prompts, open_saved
+from precision_lab.studies.engine_mismatch.keys import Config
+from precision_lab.studies.engine_mismatch.misreadings import check_reading
+from precision_lab.studies.engine_mismatch.scoring import score
+from precision_lab.studies.inputs import Inputs, describe_plan
+
+_WORST, _CONTEXT = 20, 16  # tokens
+
+
+def run(config: Config, context: Context) -> Outcome:
+    if not (config.rollouts or config.endpoint or config.sampler):
+        raise InputError("Name the engine to measure: rollouts=FILE, endpoint=URL or sampler=REGIME.")
+    inputs, rollouts = open_saved(config, config.rollouts) if config.rollouts else (open_prompts(config), [])
+    candidates = open_candidates(config.candidates, inputs)
+    programs = Programs(inputs.pretrained, context.backend)
+    programs.check(*config.regimes)  # before the engine is put to work
+    if config.rollouts:
+        return _measure(config, context, inputs, programs, candidates, rollouts)
+
+    halved, file = replace(context, progress=lambda share: context.progress(share / 2)), context.folder.path / ROLLOUTS
+    coming = generate(config, inputs, halved)
+    try:
+        for rollout in kept_in(file, coming) if config.store_tokens else coming:
+            rollouts.append(rollout)
+        return _measure(config, halved, inputs, programs, candidates, rollouts)
+    except BaseException as error:
+        if file.exists():
+            command = _rerun(config, context.folder.path)
+            error.add_note(
+                f"The run is unfinished. {file} keeps {count_of(len(rollouts), 'rollout')}. To score it: {command}"
+            )
+        elif rollouts and not config.store_tokens:
+            error.add_note("No rollout is kept, since store_tokens=false.")
+        raise
+
+
+def _measure(
+    config: Config,
+    context: Context,
+    inputs: Inputs,
+    programs: Programs,
+    candidates: Sequence[Opened],
+    rollouts: Sequence[Rollout],
+) -> Outcome:
+    model = placed(inputs.pretrained, context.backend)
+    scores = score(model, programs, rollouts, config.regimes, candidates, context.progress)
+    bos = text_config(inputs.pretrained.raw_config).get("bos_token_id")
+
+    def rescore(others: Sequence[Rollout]) -> pd.DataFrame:
+        return score(model, programs, others, config.regimes[:1]).logprobs
+
+    doubts = [] if config.sampler else check_reading(scores, rollouts, rescore, bos if isinstance(bos, int) else None)
+    logprobs, summary = scores.logprobs, summarise(scores.logprobs)
+    tokens = logprobs.melt(value_name="logprob", ignore_index=False).join(logprobs[REFERENCE].rename("logprob_fp32"))
+    tables = {
+        "summary": summary,
+        "trainers": as_trainers(logprobs, config.clip),
+        "worst_tokens": _worst_tokens(logprobs, rollouts, inputs.tokenizer if config.store_tokens else None),
+        "by_position": by_position(logprobs),
+        "by_probability": by_probability(logprobs),
+        "tokens": tokens.reset_index(),
+    }
+    windows = windows_of(rollouts)
+    text = describe_windows(windows, inputs.identity["text"]["name"]) | {"scored_tokens": len(logprobs)}
+    identity = inputs.identity_with(**text) | describe_plan(model, windows, context.backend, logprobs.shape[1] - 1)
+    return Outcome(
+        tables=tables,
+        display=findings.display(summary, tables["trainers"], config.clip),
+        findings=[
+            *findings.verdict(config, logprobs, summary, _rerun(config, context.folder.path)),
+            *doubts,
+            *findings.details(tables["trainers"], tables["worst_tokens"], config.clip),
+            *findings.omissions(rollouts, len(logprobs)),
+        ],
+        identity=identity | ({"candidates": {each.name: each.identity() for each in candidates}} if candidates else {}),
+        gate_tripped=summary.verdict[0] == config.fail_on,
+    )
+
+
+def _rerun(config: Config, folder: Path) -> str:
+    """The command that scores the same rollouts again, or where they are not kept, makes them again."""
+    words = [f"exp={folder / CONFIG}"]
+    if config.store_tokens and not config.rollouts:
+        unset = config.changed(["endpoint", "sampler", "max_tokens"])
+        words += [*(f"{key}=null" for key in unset), f"rollouts={folder / ROLLOUTS}"]
+    return f"python -m precision_lab run {shlex.join(words)}"
+
+
+def _worst_tokens(logprobs: pd.DataFrame, rollouts: Sequence[Rollout], tokenizer: Tokenizer | None) -> pd.DataFrame:
+    """With no `tokenizer`, they are given by their places alone."""
+    table = pd.DataFrame({"logprob": logprobs[ENGINE], "logprob_fp32": logprobs[REFERENCE]}).reset_index()
+    table["error"] = table.logprob - table.logprob_fp32
+    table = worst(table, table.error.abs(), _WORST).reset_index(drop=True)
+    if not tokenizer:
+        return table
+    places = zip(table.rollout, table.step, strict=True)
+    so_far = [np.append(rollouts[n].prompt, rollouts[n].tokens[: step + 1]).tolist() for n, step in places]
+    return table.assign(
+        token_id=[tokens[-1] for tokens in so_far],
+        token=tokenizer.decode_batch([tokens[-1:] for tokens in so_far], skip_special_tokens=False),
+        context=tokenizer.decode_batch([tokens[-1 - _CONTEXT : -1] for tokens in so_far], skip_special_tokens=False),
+    )

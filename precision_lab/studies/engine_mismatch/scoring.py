@@ -1,0 +1,47 @@
+"""Rollouts through the one comparison."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from precision_lab.analysis.rollouts import ENGINE
+from precision_lab.data.rollouts import NOT_GIVEN, Rollout, windows_of
+from precision_lab.errors import InputError
+from precision_lab.evaluation.programs import Programs
+from precision_lab.evaluation.regime_sources import Candidate, compare_regimes
+from precision_lab.evaluation.sources import Reported
+from precision_lab.evaluation.threads import Progress, ignore
+from precision_lab.models.staged import StagedModel
+from precision_lab.numerics.regime import Regime
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each has a column for each source, and a row for each token that the engine gave a log-probability."""
+
+    logprobs: pd.DataFrame
+    logits: pd.DataFrame  # whole rows, for a few of the tokens
+
+
+def score(
+    model: StagedModel,
+    programs: Programs,
+    rollouts: Sequence[Rollout],
+    regimes: Sequence[Regime],
+    candidates: Sequence[Candidate] = (),
+    progress: Progress = ignore,
+) -> Scores:
+    if not any((each.logprobs != NOT_GIVEN).any() for each in rollouts):
+        raise InputError("No token of these rollouts has a log-probability. Ask the engine for them.")
+    others = [Reported(ENGINE, rollouts)]
+    rows, _ = compare_regimes(
+        model, windows_of(rollouts), regimes, programs, progress, candidates=candidates, others=others
+    )
+    rows = rows[rows.has_target].rename(columns={"window": "rollout"})
+    rows["step"] = rows.position + 1 - np.take([len(each.prompt) for each in rollouts], rows.rollout)
+    table = rows.pivot(index=["rollout", "step"], columns="regime", values=["nll", "logits"])
+    logprobs = -table.nll[[ENGINE, *(each.name for each in [*regimes, *candidates])]].astype(float)
+    is_given = logprobs[ENGINE] != NOT_GIVEN
+    return Scores(logprobs[is_given], table.logits[is_given].drop(columns=ENGINE).dropna())
