@@ -130,9 +130,11 @@ class RolloutReader:
                 f"{where}: token {tokens[first]} is {spellings[first]!r:.40} to the server, and "
                 f"{self._spelling(tokens[first])!r:.40} to the model's tokenizer. Give model= the one that it serves."
             )
-        if generated > len(entries):
-            # llama.cpp has no entry for a token that ends within a character, and gives its bytes to the next.
-            tokens = tokens[: next((i for i, same in enumerate(agrees) if not same), None)]
+        # llama.cpp has no entry for a token that ends within a character, and gives its bytes to the next.
+        is_uncounted = not (choice.token_ids or usage.completion_tokens)
+        if generated > len(entries) or (is_uncounted and entries and entries[0].id is not None):
+            is_merged = [same is False or _BROKEN in self._spelling(t) for t, same in zip(tokens, agrees, strict=True)]
+            tokens = tokens[: [*is_merged, True].index(True)]
         logprobs = [entry.logprob for entry in entries[: len(tokens)]]
         is_confirmed = usage.prompt_tokens is not None and True in agrees
         return self._checked(where, prompt, tokens, logprobs, is_confirmed, generated - len(tokens))
@@ -159,7 +161,7 @@ class RolloutReader:
     def _spells(self, token: int, spelling: str) -> bool | None:
         """None where it cannot be told. Tokenizers differ on the space that opens a lone token."""
         own = self._spelling(token)
-        if not spelling or spelling.startswith(("token_id:", "bytes:")) or _BROKEN in own + spelling:
+        if not spelling or spelling.startswith(("token_id:", "bytes:")) or _BROKEN in own:
             return None
         return spelling.strip(" ") in (own.strip(" "), self.tokenizer.id_to_token(token))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import log_softmax
 
 import precision_lab as pl
 from precision_lab.data.windows import Window
@@ -53,3 +54,16 @@ def test_a_rule_for_one_layer_holds_in_that_layer_alone():
     tokens = np.append(prompt, continuation.tokens[:-1])[None]
     whole = [pl.jit(pl.autocast(pretrained.model, r))(read_weights(pretrained), tokens)[0, 8:] for r in (regime, FP32)]
     assert abs(logits[:, 0] - whole[0]).max() < 1e-4 < 1e-2 < abs(whole[0] - whole[1]).max()
+
+
+def test_samples_follow_the_softmax_at_every_step():
+    pretrained, prompts = open_pretrained(str(FIXTURES / "llama")), [Window(0, np.arange(3, dtype=np.int32))] * 400
+    model = Resident(pretrained, Programs(pretrained.model, get_backend(), cached=True), prompts, 3)
+    (drawn, logits), (again, _), (other, _) = (model.generate(FP32, range(400), 400, seed) for seed in (0, 0, 1))
+    tokens, log_p = np.array([each.tokens for each in drawn]).T, log_softmax(np.array(logits, float), -1)
+    # A token's surprise has the entropy as its mean, and only at temperature 1.
+    excess = np.take_along_axis(log_p, tokens[..., None], 2)[..., 0] - (np.exp(log_p) * log_p).sum(-1)
+    assert abs(excess.mean()) < 3 * excess.std() / np.sqrt(excess.size) < 0.15
+    assert np.mean(tokens[1] == tokens[2]) < 3 * np.exp(np.take_along_axis(log_p[2], tokens[1][:, None], 1)).mean()
+    assert_array_equal([each.tokens for each in again], tokens.T)
+    assert np.mean([each.tokens for each in other] == tokens.T) < 0.2

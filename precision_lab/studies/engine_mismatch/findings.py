@@ -126,9 +126,9 @@ def _cause(config: Config, logprobs: pd.DataFrame, rerun: str) -> list[str]:
         ]
     if len(by_rollout) >= 4 and by_rollout.max() > 10 * by_rollout.median() > 0:
         return [
-            f"The likely cause lies in a few requests: rollout {by_rollout.idxmax()} has {scientific(by_rollout.max())} "
-            f"nats, and the median one {scientific(by_rollout.median())}. Suspect prefix caching, batching, a prompt "
-            "that was cut, or weights that changed between rollouts.",
+            f"The likely cause lies in a few requests: rollout {by_rollout.idxmax()} has "
+            f"{scientific(by_rollout.max())} nats, and the median one {scientific(by_rollout.median())}. Suspect "
+            "prefix caching, batching, a prompt that was cut, or weights that changed between rollouts.",
             f"Next, look at them in the table `tokens`. If the engine may serve other weights: {rerun} candidates=FILE",
         ]
     if len(errors) >= _FEW_TOKENS and late > _GROWTH * early:

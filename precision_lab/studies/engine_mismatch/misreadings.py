@@ -22,6 +22,7 @@ Rescore = Callable[[Sequence[Rollout]], pd.DataFrame]  # the log-probabilities o
 FEWEST_TOKENS = 16  # on fewer, some setting or other fits by chance
 _MOST, _MUCH = 1 / 3, 3 / 4  # shares of a gap that are left once a suspicion is undone
 _CHANCE = 0.75  # of log(vocabulary): a mean loss above this is that of random tokens
+_UNRELATED = 1.5  # nats a token, by which a model finds another's tokens less likely than that one did
 _RESCORED = 4  # rollouts
 
 
@@ -102,7 +103,7 @@ def _check_zeros(logprobs: pd.DataFrame) -> None:
     if is_filler.any():
         rollout, step = is_filler.idxmax()
         raise InputError(
-            f"The log-probability is exactly 0 for {count_of(is_filler.sum(), 'token')} that the model finds "
+            f"The log-probability is exactly 0 for {count_of(sum(is_filler), 'token')} that the model finds "
             f"uncertain, first at step {step} of rollout {rollout}. Greedy or speculative decoding, padding and "
             "tools' turns leave such zeros. Sample without them, or write null for those tokens."
         )
@@ -112,7 +113,7 @@ def _check_tokenizer(logprobs: pd.DataFrame, rollouts: Sequence[Rollout], rescor
     """A broken engine writes nonsense too, but only another tokenizer makes nonsense of the prompts."""
     chance = -_CHANCE * math.log(vocabulary)
     prompts = [Rollout(r.prompt[:1], r.prompt[1:], np.zeros(len(r.prompt) - 1)) for r in rollouts if len(r.prompt) > 1]
-    is_nonsense = logprobs[REFERENCE].mean() < chance < logprobs[ENGINE].mean()
+    is_nonsense = logprobs[REFERENCE].mean() < min(chance, logprobs[ENGINE].mean() - _UNRELATED)
     if is_nonsense and prompts and rescore(prompts)[REFERENCE].mean() < chance:
         raise InputError(
             "The model finds these tokens, and their prompts too, little likelier than random ones, so they seem to "

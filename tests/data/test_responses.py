@@ -1,0 +1,103 @@
+"""The shapes of vLLM's and SGLang's responses are taken from their sources. llama.cpp's also meet a real server."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import precision_lab as pl
+from precision_lab.data.responses import RolloutReader, read_saved
+from precision_lab.data.windows import load_tokenizer
+
+TOKENIZER = load_tokenizer(Path(__file__).parents[1] / "fixtures/tokenizer.json", "bytes")
+PROMPT, TOKENS, LOGPROBS = TOKENIZER.encode("ab").ids, TOKENIZER.encode("c de").ids, [-1, -0.5, -2.25, -0.125]
+PLAIN = {"prompt_token_ids": PROMPT, "token_ids": TOKENS, "logprobs": LOGPROBS}
+IDS = {"prompt_token_ids": PROMPT, "token_ids": TOKENS}
+
+
+def read(row):
+    return list(RolloutReader(TOKENIZER, 260, 20).read("here", row))
+
+
+def completion(spellings="c de", **more):
+    return {"choices": [{"logprobs": {"tokens": list(spellings), "token_logprobs": LOGPROBS}, **more}]}
+
+
+def content(spellings="c de", ids=(None,) * 4, **more):
+    entries = [{"id": i, "token": t, "logprob": p} for i, t, p in zip(ids, spellings, LOGPROBS, strict=True)]
+    return {"choices": [{"logprobs": {"content": entries}, **more}]}
+
+
+def llama(spellings="c de", ids=TOKENS, read=2, made=4):
+    return content(spellings, ids) | {"prompt": PROMPT, "usage": {"prompt_tokens": read, "completion_tokens": made}}
+
+
+FORMS = {
+    "plain": PLAIN | {"reward": 1},
+    "completion with ids": completion(**IDS),
+    "tokens as ids": completion([f"token_id:{token}" for token in TOKENS]) | {"prompt": PROMPT},
+    "spellings alone": {"request": {"prompt": "ab"}, "response": completion()},
+    "batch output": {"custom_id": "1", "response": {"status_code": 200, "body": completion(**IDS)}},
+    "vLLM's chat": content(token_ids=TOKENS) | {"prompt_token_ids": PROMPT},
+    "SGLang's chat": content(prompt_token_ids=PROMPT),
+    "llama.cpp": llama(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_rollout(form):
+    (rollout,) = read(FORMS[form])
+    assert json.loads(rollout.to_json()) == PLAIN
+
+
+def test_each_choice_is_a_rollout():
+    assert len(read({"choices": completion(**IDS)["choices"] * 3, "usage": {"completion_tokens": 12}})) == 3
+
+
+def test_files_may_be_lines_an_array_or_a_folder_of_responses(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(b"\xef\xbb\xbf" + (json.dumps(PLAIN) + "\r\n\r\n").encode() * 2)
+    (tmp_path / "b.json").write_text(json.dumps([PLAIN, PLAIN], indent=2))
+    (tmp_path / "c.json").write_text(json.dumps(llama(), indent=2))
+    assert [row for _, row in read_saved(str(tmp_path), "utf-8")] == [PLAIN] * 4 + [llama()]
+
+
+def test_placeholders_are_no_log_probabilities_and_nan_is_one():
+    (rollout,) = read(PLAIN | {"logprobs": [-9999.0, None, -3.4028235e38, np.nan]})
+    assert '"logprobs": [null, null, null, NaN]' in rollout.to_json()
+
+
+def test_a_rollout_ends_before_a_token_that_the_server_left_out():
+    first, second = TOKENIZER.encode("é").ids
+    merged = llama("c ée", [*TOKENS[:2], second, TOKENS[3]], made=5)
+    assert [(each.tokens.tolist(), each.cut_tokens) for each in read(merged)] == [(TOKENS[:2], 3)]
+    assert read(merged | {"usage": None})[0].tokens.tolist() == TOKENS[:2]
+    assert read(completion(["c", " ", "\ufffd", "\ufffd"]) | {"prompt": "ab"})[0].tokens.tolist() == TOKENS[:2]
+    whole = completion(["c", " ", "", "é"], prompt_token_ids=PROMPT, token_ids=[*TOKENS[:2], first, second])
+    assert len(read(whole)[0].tokens) == 4
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (PLAIN | {"logprobs": np.exp(LOGPROBS).tolist()}, "not probabilities"),
+        (PLAIN | {"logprobs": LOGPROBS[1:]}, "4 new tokens and 3 log-probabilities"),
+        (PLAIN | {"token_ids": [1, 2, 3, 2**40]}, "another tokenizer"),
+        (PLAIN | {"token_ids": [1, 2, 3, -100]}, "token_ids.3"),
+        (PLAIN | {"token_ids": [1, 2, 3, True]}, "token_ids.3"),
+        (PLAIN | {"prompt_token_ids": []}, "empty prompt"),
+        (PLAIN | {"prompt_token_ids": [1] * 17}, "21 tokens, and the model 20 positions"),
+        (IDS, "logprobs: A value is required"),
+        ({"text": "a"}, "neither a row.*It has: text"),
+        (completion(), "does not say what its prompt was"),
+        (completion(["c", "word", "d", "e"]) | {"prompt": "ab"}, "0 of the model's tokens are spelt 'word'"),
+        ({"choices": [{"logprobs": None}]}, "has no log-probabilities"),
+        ({"choices": [{"logprobs": {"content": [{"id": 1, "prob": 0.5}]}}]}, "post_sampling_probs"),
+        (llama("wxyz"), "is 'w' to the server, and 'c' to the model's tokenizer"),
+        (llama(read=3), "read 3 tokens of a prompt that has 2, so it added a BOS"),
+        (llama(made=2), "echo"),
+    ],
+)
+def test_refusals(row, message):
+    with pytest.raises(pl.InputError, match=f"^here.*{message}"):
+        read(row)

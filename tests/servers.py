@@ -1,0 +1,71 @@
+"""Servers on loopback: a real `llama-server`, and one that misbehaves to order."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+
+
+@contextlib.contextmanager
+def llama_server(file, *options):
+    """Yields its base URL."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    place = ["--host", "127.0.0.1", "--port", str(port)]
+    command = ["llama-server", "-m", file, *place, "-c", "512", "-np", "1", "-t", "1", "--no-warmup", *options]
+    url, server = f"http://127.0.0.1:{port}", subprocess.Popen([*command, "--log-disable"], stderr=subprocess.DEVNULL)
+    try:
+        for _ in range(1200):
+            assert server.poll() is None, f"{command} ended"
+            with contextlib.suppress(httpx.TransportError):
+                if httpx.get(f"{url}/health", trust_env=False).is_success:
+                    break
+            time.sleep(0.1)
+        yield url
+    finally:
+        server.kill()
+        server.wait()
+
+
+@contextlib.contextmanager
+def scripted(*script):
+    """Yields its base URL and the requests that it has had. The last step of `script` repeats.
+
+    A step is a response, a tuple of a status, a body and headers, or one of "hang", "trickle" and "die".
+    """
+    requests, is_over = [], threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append({"path": self.path, "key": self.headers["Authorization"], **request})
+            step = script[min(len(requests), len(script)) - 1]
+            if step == "hang":
+                is_over.wait()
+                return
+            status, body, headers = step if isinstance(step, tuple) else (200, step, {})
+            content = json.dumps(body).encode()
+            self.send_response(status)
+            for header in (headers | {"Content-Length": 10**6 if isinstance(step, str) else len(content)}).items():
+                self.send_header(*header)
+            self.end_headers()
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(content)
+                while step == "trickle" and not is_over.wait(0.02):
+                    self.wfile.write(b" ")
+
+        def log_message(self, *words):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", requests
+        finally:
+            is_over.set()
+            server.shutdown()
