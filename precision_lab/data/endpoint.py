@@ -52,7 +52,7 @@ class Endpoint:
         key = os.environ.get(self.key_variable, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{self.key_variable} holds a character that no key has. Set it again.")
-        settings = {**_UNSHAPED, "max_tokens": new_tokens, "logprobs": 1, "return_token_ids": True}
+        settings: dict[str, Any] = {**_UNSHAPED, "max_tokens": new_tokens, "logprobs": 1, "return_token_ids": True}
         settings |= {"model": self.model} if self.model else {}
         with httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},

@@ -100,10 +100,13 @@ class _Keeping:
 
     def __call__(self, tokens: slice) -> Iterator[Any]:
         kept = self._by_slice[tokens.start] = []
-        for chunk in self._read(tokens):
+
+        def passing(chunk: Any) -> Any:
             if left := self._count - sum(map(len, kept)):
                 kept.append(np.asarray(chunk)[:left].astype(np.float32))
-            yield chunk
+            return chunk
+
+        return map(passing, self._read(tokens))
 
     def columns(self) -> dict[str, Any]:
         if not self._count:

@@ -91,7 +91,8 @@ def _shaping(logprobs: pd.DataFrame, logits: pd.Series, nearest: str) -> Iterato
         shaping, after = fit_shaping(np.stack(logits[own.index]), expected, reported)
         yield _Suspicion(
             f"the log-probabilities were taken after sampling settings, about {shaping}",
-            "Sample at temperature 1 with no top-p or top-k, or have the engine report raw log-probabilities.",
+            "Sample at temperature 1 with no top-p or top-k, or have the engine report raw log-probabilities."
+            + " If it did, it scales its logits wrongly." * (shaping.temperature != 1),
             rms(reported - expected),
             after,
         )

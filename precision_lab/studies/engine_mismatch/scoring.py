@@ -42,6 +42,6 @@ def score(
     rows = rows[rows.has_target].rename(columns={"window": "rollout"})
     rows["step"] = rows.position + 1 - np.take([len(each.prompt) for each in rollouts], rows.rollout)
     table = rows.pivot(index=["rollout", "step"], columns="regime", values=["nll", "logits"])
-    logprobs = -table.nll[[ENGINE, *(each.name for each in [*regimes, *candidates])]].astype(float)
+    logprobs = -table.nll[[ENGINE, *rows.regime[rows.regime != ENGINE].unique()]].astype(float)
     is_given = logprobs[ENGINE] != NOT_GIVEN
     return Scores(logprobs[is_given], table.logits[is_given].drop(columns=ENGINE).dropna())
