@@ -1,0 +1,79 @@
+"""The KL of llama.cpp's quantisations, here and by `llama-perplexity --kl-divergence`, on the same tokens.
+
+One cause of the difference is taken away at a time. It needs llama.cpp's programs on PATH, and a Llama with a
+byte-level tokenizer.
+"""
+
+import argparse
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import precision_lab as pl
+from precision_lab.models.source import locate
+from tests.gguf_files import convert, quantize, read_logits_file
+
+LENGTH = 512
+FP32_CACHE = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+
+
+def llama_cpp(*words: object) -> str:
+    return subprocess.run(list(map(str, words)), check=True, capture_output=True, text=True).stdout
+
+
+def compare(model: str, text: Path, windows: int, mixtures: list[str], scratch: Path) -> pd.DataFrame:
+    def perplexity(file: Path, base: Path, *options: str) -> str:
+        sizes = ["-c", LENGTH, "-b", LENGTH, "--chunks", windows]
+        return llama_cpp("llama-perplexity", "-m", file, "-f", text, "--kl-divergence-base", base, *sizes, *options)
+
+    def mean_kl(file: Path, base: Path, *options: str) -> float:
+        (figure,) = re.findall(r"Mean +KLD: +(\S+)", perplexity(file, base, "--kl-divergence", *options))
+        return float(figure)
+
+    source = locate(model)
+    source.keep("tokenizer.json", "tokenizer_config.json", "model.safetensors")
+    folder = source.require("config.json", "Name a Transformers checkpoint.").parent
+    f16, usual, exact = convert(folder, scratch / "f16.gguf"), scratch / "f16.logits", scratch / "f32.logits"
+    perplexity(f16, usual)
+    perplexity(convert(folder, scratch / "f32.gguf", "F32"), exact, *FP32_CACHE)
+    files = {mixture: quantize(f16, scratch / f"{mixture}.gguf", mixture) for mixture in mixtures}
+
+    keys = {"text": text, "seq_len": LENGTH, "max_tokens": windows * LENGTH, "regimes": "fp32", "out": scratch}
+    run = pl.run("kl_vs_fp32", model=model, candidates=list(files.values()), **keys)
+    tokens, _ = read_logits_file(usual)
+    columns = {}
+    for mixture, file in files.items():
+        positions = run.table("positions").query("regime == @file.name")
+        np.testing.assert_array_equal(positions.token_id, tokens.ravel(), "The two read different tokens.")
+        llama_cpp("llama-quantize", "--allow-requantize", file, decoded := scratch / "decoded.gguf", "F32")
+        columns[mixture] = {
+            "llama-perplexity, as it is usually run": mean_kl(file, usual),
+            "with an FP32 base and an FP32 cache": mean_kl(file, exact, *FP32_CACHE),
+            "and with the weights decoded to F32 first": mean_kl(decoded, exact, *FP32_CACHE),
+            "kl_vs_fp32, at the same positions": positions.kl[
+                positions.position.between(LENGTH // 2, LENGTH - 2)
+            ].mean(),
+            "kl_vs_fp32, at all positions": positions.kl.mean(),
+            "bits a weight": run.table("summary").set_index("regime").bits_per_weight[file.name],
+        }
+    return pd.DataFrame(columns)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="such as WikiText-2's wiki.test.raw")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--windows", type=int, default=4)
+    parser.add_argument("--mixtures", nargs="+", default=["Q8_0", "Q4_K_M"])
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        table = compare(args.model, args.text, args.windows, args.mixtures, Path(scratch))
+    print(table.to_string(float_format="{:.6f}".format))
+
+
+if __name__ == "__main__":
+    main()
