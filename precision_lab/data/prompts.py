@@ -11,7 +11,7 @@ from precision_lab.errors import InputError
 
 
 def cut_prompts(
-    documents: Iterable[Document],
+    documents: Iterable[Document | Window],
     tokenizer: Tokenizer,
     length: int,
     max_tokens: int | None = None,
@@ -19,17 +19,14 @@ def cut_prompts(
 ) -> list[Window]:
     """A window for each document: its `prompt`, or else the first `length` tokens of its text.
 
+    A conversation comes as a window already, which ends in its generation prompt.
     `max_tokens` keeps as many whole prompts as fit. With a `start_token`, an encoder reads them.
     """
     prompts, total = [], 0
     for number, document in enumerate(documents):
-        encoding = encode(tokenizer, Document(document.prompt or document.text), length)
-        if document.prompt and len(encoding) > length:
+        tokens = document.tokens if isinstance(document, Window) else _opening(document, tokenizer, length)
+        if len(tokens) > length:
             raise InputError(f"The prompt of document {number + 1} has over {length} tokens. Raise seq_len.")
-        # What the tokenizer adds at the end, as T5's does, stays there.
-        closing = len(closing_tokens(encoding))
-        end = len(encoding) - closing
-        tokens = np.array(encoding.ids[: min(end, length - closing)] + encoding.ids[end:], np.int32)
         if not len(tokens):
             raise InputError(f"Document {number + 1} gives no token to continue. Give it a longer prompt.")
         if max_tokens is not None and (total := total + len(tokens)) > max_tokens:
@@ -39,3 +36,13 @@ def cut_prompts(
     if not prompts:
         raise InputError(f"The first prompt alone has over max_tokens={max_tokens}. Raise that, or lower seq_len.")
     return prompts
+
+
+def _opening(document: Document, tokenizer: Tokenizer, length: int) -> np.ndarray:
+    """A text is cut to `length`, and a prompt is not."""
+    encoding = encode(tokenizer, Document(document.prompt or document.text), length)
+    # What the tokenizer adds at the end, as T5's does, stays there.
+    closing = len(closing_tokens(encoding))
+    end = len(encoding) - closing
+    kept = end if document.prompt else min(end, length - closing)
+    return np.array(encoding.ids[:kept] + encoding.ids[end:], np.int32)

@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
+from precision_lab.data.chats import CHAT_FIELDS, holds_turns
 from precision_lab.data.files import opened, read_characters, refuse_other_kinds, suffix_of
 from precision_lab.errors import InputError
 
@@ -42,7 +43,8 @@ def refuse_disguised_rows(path: Path, content: str, wanted: Collection[str]) -> 
     names = "|".join(map(re.escape, wanted))
     start = content[:4096]
     openings = {
-        ".json": _opens_with_json(content) or re.match(rf'\s*\[?\s*\{{\s*"(?:{names}|messages)"\s*:', start, re.I),
+        ".json": _opens_with_json(content)
+        or re.match(rf'\s*\[?\s*\{{\s*"(?:{names}|messages|conversations)"\s*:', start, re.I),
         ".tsv": re.match(rf'(?=.*\t)(?:.*\t)?"?(?:{names})"?[\t\n]', start, re.I),
         ".csv": re.match(rf'(?=.*[,;])(?:{_NAME}[,;])*"?(?:{names})"?(?:[,;]{_NAME})*\n', start, re.I),
     }
@@ -74,9 +76,16 @@ def _parquet_rows(path: Path) -> Rows:
         try:
             batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"{path}, row {number}", row
+                yield f"{path}, row {number}", {name: _without_nulls(value) for name, value in row.items()}
         except (pyarrow.ArrowInvalid, OSError):
             raise InputError(f"{path} is not a Parquet file, or is damaged.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each struct of a column the fields of all, and a chat template would write them out."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _json_rows(path: Path, content: str, wanted: Collection[str]) -> Rows:
@@ -105,17 +114,30 @@ def json_values(path: Path, content: str, example: str = '{"text": "…"}') -> R
 def _rows_within(value: Any, wanted: Collection[str]) -> list[Any] | None:
     """An array, by itself or as in `{"data": […]}`; or columns, as pandas writes them. None for a single row."""
     if not isinstance(value, dict):
-        return value if isinstance(value, list) else None
-    if isinstance(data := value.get("data"), list) and (len(value) == 1 or any(_has(row, wanted) for row in data[:1])):
+        return value if isinstance(value, list) and not _is_conversation(value, wanted) else None
+    names = [*wanted, *CHAT_FIELDS]
+    if isinstance(data := value.get("data"), list) and (len(value) == 1 or any(_has(row, names) for row in data[:1])):
         return data
-    if not (named := [key for key in value if plain_name(key) in wanted]):
-        arrays = [each for each in value.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
-        return arrays[0] if len(arrays) == 1 else None
-    columns = [dict(enumerate(value[key])) if isinstance(value[key], list) else value[key] for key in named]
-    if not all(isinstance(column, dict) and all(str(row).isdigit() for row in column) for column in columns):
+    if any(_is_conversation(each, wanted) for each in value.values()):
         return None
-    numbers = dict.fromkeys(itertools.chain(*columns))
-    return [{key: column.get(number) for key, column in zip(named, columns, strict=True)} for number in numbers]
+    arrays = {key: each for key, each in value.items() if isinstance(each, list) and each and isinstance(each[0], dict)}
+    if not (named := [key for key in value if plain_name(key) in names and key not in arrays]):
+        return next(iter(arrays.values())) if len(arrays) == 1 and not _has(value, wanted) else None
+    columns = {key: dict(enumerate(each)) if isinstance(each, list) else each for key, each in value.items()}
+    columns = {key: each for key, each in columns.items() if isinstance(each, dict) and all(map(_is_number, each))}
+    if not columns.keys() >= set(named):
+        return None
+    numbers = dict.fromkeys(itertools.chain(*map(columns.__getitem__, named)))
+    return [{key: column.get(number) for key, column in columns.items()} for number in numbers]
+
+
+def _is_conversation(value: Any, wanted: Collection[str]) -> bool:
+    """Rows of texts may have a `role` too."""
+    return isinstance(value, list) and holds_turns(value) and not _has(value[0], wanted)
+
+
+def _is_number(key: Any) -> bool:
+    return str(key).isdigit()
 
 
 def _has(row: Any, wanted: Collection[str]) -> bool:
@@ -128,7 +150,7 @@ def _table_rows(path: Path, content: str, wanted: Collection[str]) -> Rows:
         return
     above, delimiter = _find_header(path, lines[:_TOP_LINES], wanted)
     (_, header), *records = _records(path, lines, above, delimiter)
-    names = [name for name in map(plain_name, header) if name in wanted]
+    names = [name for name in map(plain_name, header) if name in (*wanted, *CHAT_FIELDS)]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"{path} has two columns named `{twice[0]}`. Rename one.")
     for line, cells in records:
@@ -146,16 +168,14 @@ def _find_header(path: Path, lines: list[str], wanted: Collection[str]) -> tuple
     """The number of lines above the header, and the delimiter that sets a wanted name apart in it."""
     splits = [{each: _cells(line[:100_000], each) for each in _DELIMITERS} for line in lines]
     filled = [max(sum(map(bool, cells)) for cells in split.values()) for split in splits]
-    for number, split in enumerate(splits):
+    for names, (number, split) in itertools.product([wanted, CHAT_FIELDS], enumerate(splits)):
         for delimiter, cells in split.items():
             # A title fills fewer cells than a header. A row that fills as many is data, and so no header comes.
             is_under_titles = max(filled[:number], default=0) < max(2, len(cells))
-            if any(plain_name(cell) in wanted for cell in cells) and is_under_titles:
+            if any(plain_name(cell) in names for cell in cells) and is_under_titles:
                 # One column shows no delimiter, and a spreadsheet leaves bare whichever is not its own.
                 return number, delimiter if len(cells) > 1 else _NO_DELIMITER
     first = max(next((split.values() for split in splits if split[","]), [[]]), key=len)
-    if "messages" in map(plain_name, first):
-        raise chat_refusal(str(path))
     raise InputError(
         f"{path} has no `{next(iter(wanted))}` column. Its first row is: {', '.join(first):.200}. "
         "Name the column to read with text_field=, or put a row of names on top."
@@ -198,10 +218,3 @@ def _records(path: Path, lines: list[str], above: int, delimiter: str, quoted: b
     finally:
         csv.field_size_limit(limit)
     return records
-
-
-def chat_refusal(where: str) -> InputError:
-    return InputError(
-        f"{where} holds chat messages, and chat templates are not applied. "
-        "Write each turn out as the model would read it, in `prompt` and `text`."
-    )

@@ -3,14 +3,14 @@
 import itertools
 import logging
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from precision_lab.data.chats import CHAT_FIELDS, Chat, holds_turns, is_blank, is_null, read_chat
 from precision_lab.data.files import data_files, read_characters
-from precision_lab.data.rows import chat_refusal, holds_rows, plain_name, read_rows, refuse_disguised_rows
+from precision_lab.data.rows import holds_rows, plain_name, read_rows, refuse_disguised_rows
 from precision_lab.errors import InputError, unknown
 
 log = logging.getLogger(__name__)
@@ -21,14 +21,18 @@ _BUNDLED_FOLDER = Path(__file__).with_name("bundled")
 
 # Under a cap on tokens, this many characters are read ahead, and the second number more for each token.
 _AHEAD, _AHEAD_PER_TOKEN = 2**24, 16
-_CHAT_FIELDS = {"messages", "conversations", "conversation", "role"}
-_CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
 @dataclass(frozen=True)
 class Document:
     text: str
     prompt: str = ""  # read before the text, but not scored
+    chat: Chat | None = None  # takes the place of both, for a model that has a chat template
+
+    @property
+    def characters(self) -> int:
+        messages = self.chat.messages if self.chat else ()
+        return sum(len(str(message["content"])) for message in messages) or len(self.prompt) + len(self.text)
 
 
 @dataclass(frozen=True)
@@ -49,15 +53,22 @@ def open_text(
     """
 
     def is_usable(document: Document) -> bool:
+        if document.chat:
+            return bool(document.chat.prompt if prompts else document.chat.replies)
         return bool(document.text or (prompts and document.prompt.strip()))
 
     rest, start = _documents(spec, encoding, plain_name(field), prompts), []
     left = math.inf if max_tokens is None else _AHEAD + _AHEAD_PER_TOKEN * max_tokens
     for document in rest:
         start.append(document)
-        if is_usable(document) and (left := left - len(document.prompt) - len(document.text)) < 0:
+        if is_usable(document) and (left := left - document.characters) < 0:
             break
     if not (usable := list(filter(is_usable, start))):
+        if any(document.chat for document in start):
+            lack = "anything for the assistant to answer" if prompts else "an assistant's turn to score"
+            raise InputError(
+                f"No conversation in {spec} has {lack}." + " They serve greedy_divergence." * (not prompts)
+            )
         if any(document.prompt for document in start):
             raise _only_prompts(spec, field)
         rows = f": no row has anything in `{field}`" if start else ""
@@ -113,9 +124,16 @@ def _from_row(row: Any, where: str, field: str, prompts: bool) -> Document:
         row = {field: None if row in ({}, []) else row}
     # Of two names that differ in their case alone, the one that is spelt as asked wins.
     fields = {plain_name(key): value for key, value in row.items()} | row
+    if name := _chat_field(fields, field):
+        chat = read_chat(fields, name, where)
+        prompt, text = (
+            v if isinstance(v, str) and not holds_turns(v) else "" for v in map(fields.get, ["prompt", name])
+        )
+        is_plain = prompt or is_blank(fields.get("prompt"))
+        return Document(text.rstrip() if is_plain else "", prompt, chat if chat.messages else None)
     if field not in fields and not (prompts and "prompt" in fields and field == "text"):
-        if _CHAT_FIELDS & fields.keys():
-            raise chat_refusal(where)
+        if "role" in fields:
+            raise InputError(f'{where} is a single message. Give each conversation one row: {{"messages": […]}}.')
         if [*map(plain_name, row)] == ["prompt"]:
             raise _only_prompts(where, field)
         raise InputError(
@@ -125,16 +143,25 @@ def _from_row(row: Any, where: str, field: str, prompts: bool) -> Document:
     return Document(_string(fields.get(field), field, where).rstrip(), prompt)
 
 
+def _chat_field(fields: dict[str, Any], field: str) -> str | None:
+    """The field that makes a row a conversation. A string in `text` is always plain text."""
+    value = fields.get(field)
+    if holds_turns(value) and not (field == "text" and isinstance(value, str)):
+        return field
+    if field == "text" and is_blank(value):
+        names = [name for name in CHAT_FIELDS if name in fields and (name != "completion" or "prompt" in fields)]
+        if field in fields:  # beside an empty text, a column of another meaning may have such a name
+            names = [name for name in names if holds_turns(fields[name])]
+        if names:
+            return min(names, key=lambda name: is_blank(fields[name]))
+    return field if holds_turns(fields.get("prompt")) and (field in fields or field == "text") else None
+
+
 def _string(value: Any, field: str, where: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas' null
+    if is_null(value) or value == []:
         return ""
-    turns = value if isinstance(value, list) else [value]
-    if any(isinstance(turn, dict) and {"role", "from"} & turn.keys() for turn in turns):
-        raise chat_refusal(where)
     if not isinstance(value, str):
         raise InputError(f"{where}: `{field}` must be a string, not {value!r:.40}. Mend it, or change text_field=.")
-    if field != "text" and _CHAT_IN_A_CELL.match(value):
-        raise chat_refusal(where)
     try:
         value.encode()
     except UnicodeEncodeError:

@@ -27,6 +27,7 @@ class Window:
     tokens: np.ndarray
     first_scored: int = 0  # positions before it only predict the prompt
     source: np.ndarray | None = None  # what an encoder reads; `tokens` then begin with the decoder's start token
+    picked: np.ndarray | None = None  # if only some positions are scored: those, in order
 
     @property
     def text(self) -> np.ndarray:
@@ -35,12 +36,18 @@ class Window:
 
     @property
     def scored(self) -> np.ndarray:
-        return np.arange(self.first_scored, len(self.tokens))
+        return np.arange(self.first_scored, len(self.tokens)) if self.picked is None else self.picked
 
     @property
     def targets(self) -> np.ndarray:
-        """The next token at each scored position. The last has none."""
-        return np.append(self.tokens[self.first_scored + 1 :], NO_TARGET).astype(np.int32)
+        """The next token at each scored position. The window's last has none."""
+        return np.append(self.tokens[1:], NO_TARGET).astype(np.int32)[self.scored]
+
+    def first(self, count: int | None) -> "Window":
+        """Its first `count` tokens. A position is picked for the token after it, and goes with that one."""
+        tokens = self.tokens[:count]
+        picked = None if self.picked is None else self.picked[self.picked + 1 < len(tokens)]
+        return replace(self, tokens=tokens, picked=picked)
 
 
 @dataclass(frozen=True)
@@ -85,7 +92,7 @@ def window_length(asked: int | None, limit: int) -> int:
 
 
 def cut_windows(
-    documents: Iterable[Document],
+    documents: Iterable[Document | Window],
     tokenizer: Tokenizer,
     length: int,
     max_tokens: int | None = None,
@@ -95,21 +102,22 @@ def cut_windows(
 ) -> list[Window]:
     """Windows of at most `length` tokens, `max_tokens` in all. None spans two documents.
 
-    A `start_token` makes them an encoder-decoder's: the encoder reads the prompt, or else the first half.
+    A conversation comes as a window already.
+    A `start_token` makes the others an encoder-decoder's: the encoder reads the prompt, or else the first half.
     A half is closed as the tokenizer closes any input, with T5's `</s>`, on top of `length` and `max_tokens`.
     """
     windows, left = [], max_tokens
     closing = closing_tokens(tokenizer.encode("a")) if close_halves else []
     cut = _windows_of if start_token is None else _prompted_windows_of
     for number, document in enumerate(documents):
-        for window in cut(number, document, tokenizer, length, left):
-            tokens = window.tokens[:left]
-            if len(tokens) > window.first_scored:
-                kept = Window(number, tokens, window.first_scored)
-                if start_token is not None:
+        for window in [document] if isinstance(document, Window) else cut(number, document, tokenizer, length, left):
+            kept = window.first(left)
+            taken = len(kept.tokens)
+            if len(kept.scored):
+                if start_token is not None and isinstance(document, Document):
                     kept = _split(kept, bool(document.prompt), start_token, closing)
                 windows.append(kept)
-            if left is not None and not (left := left - len(tokens)):
+            if left is not None and not (left := left - taken):
                 break
         if left == 0:
             break
@@ -124,6 +132,8 @@ def describe_windows(windows: Sequence[Window], name: str) -> dict[str, Any]:
     for window in windows:
         opening = window.first_scored if window.source is None else -len(window.source)
         digest.update(np.array([opening, len(window.text), *window.text], "<i4").tobytes())
+        if window.picked is not None:
+            digest.update(np.array([len(window.picked), *window.picked], "<i4").tobytes())
     return {
         "name": name,
         "documents": len({window.document for window in windows}),
@@ -137,7 +147,7 @@ def describe_windows(windows: Sequence[Window], name: str) -> dict[str, Any]:
 
 def count_predicted(windows: Sequence[Window]) -> int:
     """The tokens that a next-token loss scores."""
-    return sum(len(window.scored) - 1 for window in windows)
+    return sum(int(np.count_nonzero(window.targets != NO_TARGET)) for window in windows)
 
 
 def make_batches(windows: Sequence[Window], tokens_per_batch: int = 512) -> list[Batch]:

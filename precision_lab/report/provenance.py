@@ -48,6 +48,8 @@ def text_heading(text: Mapping[str, Any]) -> str:
         return text["name"]
     scored = text.get("scored_tokens", text["tokens"])
     counts = [f"{text['tokens']:,} tokens of prompts" if scored is None else f"{scored:,} tokens"]
+    if cut := text.get("cut_chats"):
+        counts.append(f"{cut:,} of {count_of(text['chats'], 'conversation')} cut at seq_len")
     if skipped := text.get("skipped_rows"):
         counts.append(f"{count_of(skipped, 'empty row')} skipped")
     return f"{text['name']} ({', '.join(counts)})"

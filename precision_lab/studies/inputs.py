@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from typing import Any
 
 import pandas as pd
 from tokenizers import Tokenizer
 
+from precision_lab.data.chat_windows import ChatReader
 from precision_lab.data.prompts import cut_prompts
 from precision_lab.data.texts import open_text
 from precision_lab.data.windows import Window, cut_windows, describe_windows, load_tokenizer, window_length
@@ -14,6 +16,7 @@ from precision_lab.devices.compiler import Backend
 from precision_lab.errors import InputError
 from precision_lab.evaluation.plan import longest, plan_for
 from precision_lab.evaluation.residence import OnDevice
+from precision_lab.models.chat_template import find_chat_template
 from precision_lab.models.config import DecoderConfig
 from precision_lab.models.gguf.vocabulary import tokenizer_beside
 from precision_lab.models.pretrained import Pretrained, open_config, open_weights
@@ -41,10 +44,11 @@ def open_inputs(
     seq_len: int | None,
     cut: Callable[..., list[Window]] = cut_windows,
     check: Callable[[list[Window], DecoderConfig], object] = lambda windows, shape: None,
+    now: datetime | None = None,
 ) -> Inputs:
     """The text is read before the model is looked for, and is cut and `check`ed before the weights are fetched.
 
-    So a mistake costs no download.
+    So a mistake costs no download. `now` is the time that a chat template is told.
     """
     text = open_text(*spec, prompts=cut is cut_prompts)
     blueprint = open_config(model)
@@ -54,7 +58,10 @@ def open_inputs(
     source = blueprint.source
     file = tokenizer_beside(source) if source.ggufs else source.require("tokenizer.json", way_out)
     tokenizer = load_tokenizer(file, model, for_encoder=bool(shape.encoder_layers))
-    windows = cut(text.documents, tokenizer, length, spec.max_tokens, shape.start_token)
+    chats = ChatReader(model, lambda: find_chat_template(blueprint.source, now), tokenizer, length)
+    documents = chats.read(text.documents, prompts=cut is cut_prompts, for_encoder=bool(shape.encoder_layers))
+    windows = cut(documents, tokenizer, length, spec.max_tokens, shape.start_token)
+    counts = {"skipped_rows": text.skipped_rows} | chats.account()
     if (highest := max(window.text.max() for window in windows)) >= shape.vocabulary:
         raise InputError(
             f"{model}: its tokenizer gives token {highest}, but the model has {shape.vocabulary}. "
@@ -62,7 +69,7 @@ def open_inputs(
         )
     check(windows, shape)
     pretrained = open_weights(blueprint)
-    described = describe_windows(windows, spec.name) | {"skipped_rows": text.skipped_rows}
+    described = describe_windows(windows, spec.name) | counts
     return Inputs(pretrained, tokenizer, windows, {"model": pretrained.identity(), "text": described})
 
 

@@ -145,10 +145,10 @@ REFUSED = [
     ("data", b'{"id": 1, "text": "a"}', "", "holds rows of JSON"),
     ("a.jsonl", b'{"prompt": "a"}', "", "serves greedy_divergence alone"),
     ("a.jsonl", b'{"text": "a"}\n{"text": "b', "max_tokens=1", "line 2 is not valid JSON"),
-    ("a.jsonl", json.dumps({"messages": CHAT}).encode(), "", "holds chat messages"),
-    ("a.json", json.dumps([{"messages": CHAT}]).encode(), "text_field=messages", "holds chat messages"),
-    ("a.csv", pd.DataFrame({"messages": [CHAT]}).to_csv().encode(), "", "holds chat messages"),
-    ("a.csv", pd.DataFrame({"messages": [CHAT]}).to_csv().encode(), "text_field=messages", "holds chat messages"),
+    ("a.jsonl", json.dumps({"messages": CHAT}).encode(), "", "turn to score"),
+    ("a.json", json.dumps([{"messages": CHAT}]).encode(), "text_field=messages", "turn to score"),
+    ("a.csv", pd.DataFrame({"messages": [CHAT]}).to_csv().encode(), "", "turn to score"),
+    ("a.csv", pd.DataFrame({"messages": [CHAT]}).to_csv().encode(), "text_field=messages", "turn to score"),
 ]
 
 

@@ -1,4 +1,5 @@
 import functools
+from datetime import datetime
 
 import numpy as np
 
@@ -22,6 +23,7 @@ def run(config: Config, context: Context) -> Outcome:
         config.seq_len,
         functools.partial(cut_windows, close_halves=not began_with or "scored_tokens" in began_with),
         lambda windows, shape: hold_out(windows, config.eval_tokens),
+        now=datetime.fromisoformat(context.folder.manifest()["started"]).astimezone(),  # so that it resumes on any day
     )
     pretrained = inputs.pretrained
     train, held_out, text = split_text(inputs.windows, config.text, config.eval_tokens)

@@ -30,8 +30,9 @@ def worst_passage(positions: pd.DataFrame, length: int = 120) -> pd.DataFrame:
     rows = rows[rows.window == top.window]
     start = max(rows.position.min(), min(top.position - length // 2, rows.position.max() + 1 - length))
     rows = rows[rows.position.between(start, start + length - 1)]
+    gaps = np.where(rows.position.diff() > 1, " … ", "")  # the turns of a conversation that are not scored
     return rows.assign(
-        token=[plain(token.replace("\n", "↵").replace("\t", "→")) for token in rows.token],
+        token=[plain(token.replace("\n", "↵").replace("\t", "→")) for token in gaps + rows.token],
         shade=np.where(rows.kl.isna(), len(SHADES) - 1, np.searchsorted(EDGES, rows.kl, side="right")),
     )
 

@@ -1,10 +1,12 @@
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from precision_lab.data.chat_windows import without_template
 from precision_lab.data.corpus import train_tokenizer
-from precision_lab.data.texts import open_text
+from precision_lab.data.texts import Document, Text, open_text
 from precision_lab.data.windows import cut_windows, load_tokenizer
 from precision_lab.devices.compiler import Backend
 from precision_lab.models.decoder import Decoder
@@ -36,7 +38,7 @@ def from_scratch(
     spec: TextSpec, tokenizer: Tokenizer, sizes: dict[str, int], eval_tokens: int, rows: int, backend: Backend
 ) -> Problem:
     read = open_text(*spec)
-    windows = cut_windows(read.documents, tokenizer, sizes["seq_len"], spec.max_tokens)
+    windows = cut_windows(_plain(read), tokenizer, sizes["seq_len"], spec.max_tokens)
     train, held_out, text = split_text(windows, spec.name, eval_tokens)
     vocabulary = max(tokenizer.get_vocab().values()) + 1
     raw = llama_config(vocabulary=vocabulary, **sizes)
@@ -59,9 +61,14 @@ def from_scratch(
 
 
 def open_tokenizer(name: str | None, spec: TextSpec, vocabulary: int) -> Tokenizer:
-    documents = open_text(*spec).documents  # a fault in the text shows before anything is fetched
+    documents = _plain(open_text(*spec))  # a fault in the text shows before anything is fetched
     if name is None:
         return train_tokenizer(documents, vocabulary)
     if not (path := Path(name).expanduser()).is_file():
         path = locate(name).require("tokenizer.json", "Name another, or leave tokenizer= out to train one.")
     return load_tokenizer(path, name)
+
+
+def _plain(text: Text) -> Iterator[Document]:
+    way_out = "Use exp=finetune on a model that has one"
+    return (without_template(document, "a model that is trained from scratch", way_out) for document in text.documents)

@@ -1,0 +1,127 @@
+"""Conversations, in the forms that datasets give them."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from precision_lab.errors import InputError
+
+Message = dict[str, Any]
+
+CHAT_FIELDS = ("messages", "conversations", "conversation", "completion")
+_ROLES = {
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
+    **dict.fromkeys(["tool", "observation", "function_response"], "tool"),
+    "system": "system",
+}
+_TURNS_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls|name|reasoning\w*)["']\s*:""")
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: tuple[Message, ...]
+    given: int = 0  # so many messages are a row's `prompt`, whoever speaks in them
+    variables: Mapping[str, Any] = field(default_factory=dict)  # what else the template is told, such as `tools`
+    where: str = field(default="", compare=False)
+
+    @property
+    def replies(self) -> list[int]:
+        """The numbers of the messages to score."""
+        return [i for i, message in enumerate(self.messages) if i >= self.given and message["role"] == "assistant"]
+
+    @property
+    def prompt(self) -> tuple[Message, ...]:
+        """What a model is to answer: the row's `prompt`, or else all but the assistant's last words."""
+        others = (i + 1 for i, message in enumerate(self.messages) if message["role"] != "assistant")
+        return self.messages[: self.given or max(others, default=0)]
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas' null
+
+
+def is_blank(value: Any) -> bool:
+    return is_null(value) or value == [] or (isinstance(value, str) and value.strip() in ("", "[]"))
+
+
+def holds_turns(value: Any) -> bool:
+    """Whether `value` is a list of messages, or a cell that spells one."""
+    if isinstance(value, str):
+        return bool(_TURNS_IN_A_CELL.match(value))
+    turns = value if isinstance(value, list) else []
+    return any(isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= turn.keys()) for turn in turns[:1])
+
+
+def read_chat(fields: Mapping[str, Any], name: str, where: str) -> Chat:
+    """The conversation in a row's field `name`. If the assistant opens it, it answers the row's `prompt`."""
+    own = _messages(fields.get(name), name, where, "assistant" if name not in CHAT_FIELDS[:-1] else None)
+    answers = name != "prompt" and (not own or own[0]["role"] == "assistant")
+    prompt = _messages(fields.get("prompt"), "prompt", where, "user") if answers else []
+    messages = [*prompt, *own]
+    system = fields.get("system")
+    if messages and messages[0]["role"] != "system" and isinstance(system, str) and system.strip():
+        messages.insert(0, {"role": "system", "content": system})
+    variables = _structure(fields.get("chat_template_kwargs"), dict, "chat_template_kwargs", where)
+    if tools := _structure(fields.get("tools"), list, "tools", where):
+        variables = variables | {"tools": [_structure(tool, dict, "tools", where) for tool in tools]}
+    try:
+        json.dumps([messages, variables], ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where} holds half of a surrogate pair, which is no character.") from None
+    return Chat(tuple(messages), len(messages) - len(own) if prompt else 0, variables, where)
+
+
+def _messages(value: Any, name: str, where: str, speaker: str | None) -> list[Message]:
+    """A plain string is what `speaker` says."""
+    if speaker and isinstance(value, str) and not is_blank(value) and not holds_turns(value):
+        return [{"role": speaker, "content": value}]
+    turns = _structure(value, list, name, where)
+    return [_message(turn, f"{where}: message {number} of `{name}`") for number, turn in enumerate(turns, 1)]
+
+
+def _structure(value: Any, kind: type, name: str, where: str) -> Any:
+    """A list or a mapping, which a cell may spell in JSON, or as pandas does."""
+    if is_blank(value):
+        return kind()
+    for read in (json.loads, ast.literal_eval):
+        try:
+            value = read(value.strip()) if isinstance(value, str) else value
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    if not isinstance(value, kind):
+        wanted = "array" if kind is list else "object"
+        raise InputError(f"{where}: `{name}` must be a JSON {wanted}, not {value!r:.60}. Mend it, or give text_field=.")
+    return value
+
+
+def _message(turn: Any, where: str) -> Message:
+    message = {key: value for key, value in turn.items() if not is_null(value)} if isinstance(turn, dict) else {}
+    speaker = message.pop("role", None) or message.pop("from", None)
+    if not isinstance(speaker, str):
+        raise InputError(f'{where} has no `role`. A message reads like {{"role": "user", "content": "…"}}.')
+    if "content" not in turn and "value" not in turn and not message.get("tool_calls"):
+        raise InputError(f"{where} has no `content`. It has: {', '.join(map(str, turn)):.200}.")
+    role, content = _ROLES.get(speaker.strip().lower(), speaker), message.pop("content", message.pop("value", ""))
+    if speaker == "function_call":  # ShareGPT's turn is the call itself, or a list of them
+        calls = _structure(content, list if str(content).lstrip().startswith("[") else dict, "value", where)
+        listed = calls if isinstance(calls, list) else [calls]
+        content, message["tool_calls"] = "", [{"type": "function", "function": call} for call in listed]
+    if calls := _structure(message.pop("tool_calls", None), list, "tool_calls", where):
+        message["tool_calls"] = [_structure(call, dict, "tool_calls", where) for call in calls]
+    if not isinstance(content, str) and role != "tool" and not is_text_parts(content):
+        raise InputError(f"{where} must hold a string or a list of text parts, not {content!r:.60}. Only text is read.")
+    # Servers and templates know a model's reasoning by three names.
+    if reasoning := next(filter(None, map(message.get, ["reasoning_content", "thinking", "reasoning"])), None):
+        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    return {"role": role, "content": content, **message}
+
+
+def is_text_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str) for part in content
+    )

@@ -1,0 +1,65 @@
+"""Finding a checkpoint's chat template, wherever it keeps it."""
+
+import logging
+from datetime import datetime
+from typing import Any
+
+from precision_lab.data.templates import ChatTemplate
+from precision_lab.errors import InputError
+from precision_lab.models.source import Source
+
+log = logging.getLogger(__name__)
+
+_FILE, _SETTINGS = "chat_template.jinja", "tokenizer_config.json"
+
+
+def find_chat_template(source: Source, now: datetime | None = None) -> ChatTemplate | None:
+    """As in Transformers, files of Jinja come before the tokenizer's settings."""
+    if source.may_hide(_FILE):
+        log.warning("warning: the hub is out of reach, so any %s that %s has is not used.", _FILE, source.name)
+    settings = _read_json(source, _SETTINGS)
+    sources = (
+        _in_files(source)
+        or _by_name(settings.get("chat_template"), source)
+        or _by_name(_read_json(source, "chat_template.json").get("chat_template"), source)
+    )
+    if not sources:
+        return None
+    # The map is the older of the two, and rules only where the settings do not yet list the added tokens.
+    older, newer = _special_tokens(_read_json(source, "special_tokens_map.json")), _special_tokens(settings)
+    named = older | newer if "added_tokens_decoder" in settings else newer | older
+    for name in ("bos_token", "eos_token"):
+        if name not in named and name not in settings and any(name in text for text in sources.values()):
+            raise InputError(
+                f"The chat template of {source.name} writes {name}, which its {_SETTINGS} does not name. "
+                "Add it there, as null if the model has none."
+            )
+    return ChatTemplate(source.name, sources, named, now or datetime.now())
+
+
+def _read_json(source: Source, name: str) -> dict[str, Any]:
+    return source.read_json(path) if (path := source.find(name)) else {}
+
+
+def _in_files(source: Source) -> dict[str, str]:
+    files = {"default": _FILE, "tool_use": "additional_chat_templates/tool_use.jinja"}  # no other is ever chosen
+    try:
+        return {name: path.read_text("utf-8-sig") for name, file in files.items() if (path := source.find(file))}
+    except UnicodeError:
+        raise InputError(f"{source.name}: a chat template is not UTF-8 text. Save it as that.") from None
+
+
+def _by_name(entry: Any, source: Source) -> dict[str, str]:
+    if isinstance(entry, list) and all(isinstance(each, dict) for each in entry):
+        entry = {str(each.get("name")): each.get("template") for each in entry}
+    named = entry if isinstance(entry, dict) else {"default": entry} if entry else {}
+    if not all(isinstance(text, str) for text in named.values()):
+        raise InputError(f"{source.name}: `chat_template` should be a string, or a list of names and templates.")
+    return named
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    extra = settings.get("extra_special_tokens")
+    entries = (settings | (extra if isinstance(extra, dict) else {})).items()
+    spelt = {name: token.get("content") if isinstance(token, dict) else token for name, token in entries}
+    return {name: token for name, token in spelt.items() if name.endswith("_token") and isinstance(token, str)}
