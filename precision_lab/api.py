@@ -21,7 +21,7 @@ from precision_lab.evaluation.search import Search
 from precision_lab.gradients.backward import Backward, Share
 from precision_lab.gradients.underflow import TABLES, as_flat_loss, measure_underflow
 from precision_lab.numerics.dtypes import is_float
-from precision_lab.numerics.formats import BF16, FP32, get_format
+from precision_lab.numerics.formats import BF16, FP16, FP32, get_format
 from precision_lab.numerics.presets import RegimeLike, get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import Costs
@@ -108,11 +108,12 @@ def find_policy(
     base: RegimeLike = "fp16",
     kl_budget: float = KL_BUDGET,
     logits: bool | str | None = None,
-    promote_to: Any = "fp32",
+    promote_to: Any = None,
     reference: Callable[..., Any] | None = None,
 ) -> Regime:
     """`base`, with rules that keep a cheap set of scopes in `promote_to`, so that `fn(*args)` meets `kl_budget`.
 
+    That is FP32 by default, but a base such as `int4` leaves them unquantised, in its own compute format.
     The other arguments are as for `audit`. It warns if no set meets the budget, and then returns the best.
 
     >>> import jax.numpy as jnp
@@ -124,9 +125,10 @@ def find_policy(
     >>> [str(rule) for rule in find_policy(model, jnp.array([1.0, 300.0]), base="fp16", logits=False).rules]
     ['square → fp32']
     """
-    resolved, to = _resolve(base), get_format(promote_to)
-    if resolved.name == AS_WRITTEN or to not in (FP32, BF16):
-        raise InputError("find_policy takes a regime such as fp16 as its base, and promotes to fp32 or bf16.")
+    resolved = _resolve(base)
+    to = resolved.wide_format if promote_to is None else get_format(promote_to)
+    if resolved.name == AS_WRITTEN or to not in (FP32, BF16, FP16):
+        raise InputError("find_policy takes a regime such as fp16 as its base, and promotes to fp32, bf16 or fp16.")
     truth = _sound(_reference(fn, args, reference, logits, kl_budget, False))
     subject, costs = FunctionSubject(truth, kl_budget), Costs.empty(tokens=1)
     truth.call.show(get_regime("fp32"), costs.count)

@@ -113,16 +113,15 @@ class _Evidence:
         node = self._nodes[i]
         held = [] if node.primitive in _SATURATING else [s for s in node.rounded if s not in self._excused]
         held += [] if node.stays_wide else [i]
-        if node.format and node.unscaled:
-            fmt, encoded = node.unscaled[0], list(node.unscaled[1])
-            if self.peaks[encoded].max(initial=0) / fmt.max >= self.peaks[held].max(initial=0) / node.format.max:
-                return fmt, encoded
-        return node.format, held
+        if not node.format:
+            return None, held
+        casts = [*((fmt, list(encoded)) for fmt, encoded in node.unscaled), (node.format, held)]
+        return max(casts, key=lambda cast: self.peaks[cast[1]].max(initial=0) / cast[0].max)
 
     def _lost(self, i: int) -> list[int]:
         """The operands that overflow as they are cast."""
         node = self._nodes[i]
-        casts = filter(None, [(node.format, node.rounded) if node.format else None, node.unscaled])
+        casts = filter(None, [(node.format, node.rounded) if node.format else None, *node.unscaled])
         return [s for fmt, sources in casts for s in sources if _overflows(self._run.ranges[s], fmt)]
 
 

@@ -54,7 +54,9 @@ def parts_of(
 def is_coarser(regime: Regime, site: Site, than: Format) -> bool:
     """Whether an operation at `site` would keep more digits in the format `than`."""
     recipe = regime.recipe_at(site)
-    return (recipe.weights.format if recipe else regime.decide(site)[0]).mantissa_bits < than.mantissa_bits
+    encoded = [each.format for each in (recipe.weights, recipe.activations) if each] if recipe else []
+    formats = [regime.decide(site)[0], *encoded]
+    return any(not isinstance(fmt, Format) or fmt.mantissa_bits < than.mantissa_bits for fmt in formats)
 
 
 def promoted(regime: Regime, parts: Iterable[Rule], to: Format = FP32) -> Regime:

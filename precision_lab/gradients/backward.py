@@ -49,7 +49,7 @@ class Overflow(NamedTuple):
 def gradient_format(regime: Regime) -> Format:
     """The format with the least range among those that the regime computes in, or casts gradients to unscaled."""
     encodings = filter(None, (recipe.gradients for recipe in regime.recipes))
-    unscaled = [encoding.format for encoding in encodings if encoding.scale == "none"]
+    unscaled = [encoding.cast_to for encoding in encodings if encoding.cast_to]
     return min([*regime.formats, *unscaled], key=lambda fmt: (fmt.exponent_bits, fmt.bits))
 
 

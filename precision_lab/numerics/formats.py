@@ -131,6 +131,8 @@ def get_format(spec: Any) -> Format:
         raise InputError(f"{spec!r} means bf16 on a TPU and fp16 elsewhere. Say which one you want.")
     if name in BY_NAME:
         return BY_NAME[name]
+    if name in ("int8", "int4", "nf4"):
+        raise InputError(f"{name} needs scales, and so is a recipe and no format. In a regime, write `recipe: {name}`.")
     if not (layout := re.fullmatch(r"e(\d\d?)m(\d\d?)(?:_(ieee|nan|none))?", name)):
         raise unknown("format", str(spec), [*(fmt.name for fmt in FORMATS), "eXmY"])
     return _from_layout(int(layout[1]), int(layout[2]), layout[3] or "ieee")

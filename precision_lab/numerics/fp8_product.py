@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from precision_lab.numerics.formats import Format
 from precision_lab.numerics.quantizer import Quantizer
 
 
@@ -19,7 +20,7 @@ class Factor(NamedTuple):
 
 def factor(quantizer: Quantizer, x: jax.Array, letters: str) -> Factor:
     """`x` with the very values that emulation gives it. Its encoding may have no blocks."""
-    assert quantizer.encoding and not quantizer.encoding.block
+    assert quantizer.encoding and not quantizer.encoding.block and isinstance(quantizer.encoding.format, Format)
     values, multipliers, _ = quantizer.quantize(x)
     multipliers = jnp.reshape(multipliers, jnp.shape(multipliers)[::2] or (1,) * x.ndim)
     return Factor(values.reshape(x.shape).astype(quantizer.encoding.format.dtype), multipliers, letters)

@@ -98,6 +98,11 @@ mxfp8_ceil:
   base: bf16
   recipe: mxfp8_ceil
 
+mxfp4:
+  description: bf16 with the blocks' linear layers in E2M1, with an OCP power-of-two scale for each 32 values
+  base: bf16
+  recipe: mxfp4
+
 nvfp4:
   description: bf16 with the blocks' linear layers in E2M1, with an E4M3 scale for each 16 values
   base: bf16
@@ -107,3 +112,18 @@ fp8_unscaled:
   description: fp8 without its scales, to show why they exist
   base: bf16
   recipe: fp8_unscaled
+
+int8:
+  description: bf16 with the blocks' linear weights rounded to 8-bit integers, with a scale for each row
+  base: bf16
+  recipe: int8
+
+int4:
+  description: bf16 with the blocks' linear weights rounded to 4-bit integers, with a scale for each 128 values
+  base: bf16
+  recipe: int4
+
+nf4:
+  description: bf16 with the blocks' linear weights rounded to NormalFloat4, with a scale for each 64 values
+  base: bf16
+  recipe: nf4

@@ -9,10 +9,12 @@ import numpy as np
 
 from precision_lab.numerics.conversion import Conversion, overflows
 from precision_lab.numerics.extremes import largest_magnitude
-from precision_lab.numerics.formats import E4M3, FP32
+from precision_lab.numerics.formats import E4M3, FP32, Format, get_format
+from precision_lab.numerics.grids import Integers
 from precision_lab.numerics.recipes import Encoding
 
 _LARGEST_MULTIPLIER = 2.0**127
+_SATURATING = Conversion(overflow="saturate")
 
 
 class Axes(NamedTuple):
@@ -54,8 +56,10 @@ class Quantizer:
     def quantize(self, x: jax.Array) -> Quantized:
         assert self.encoding
         blocks, multipliers = self._scaled(x.astype(FP32.dtype), self.encoding)
+        if not isinstance(fmt := self.encoding.format, Format):
+            return Quantized(fmt.nearest(blocks), multipliers, x.shape)
         conversion = self.conversion if self.encoding.scale == "none" else replace(self.conversion, overflow="saturate")
-        return Quantized(conversion.apply(blocks * multipliers, self.encoding.format), multipliers, x.shape)
+        return Quantized(conversion.apply(blocks, fmt), multipliers, x.shape)
 
     def round_trip(self, x: jax.Array) -> jax.Array:
         """The values that the encoding holds for `x`, in float32. Without an encoding, that is `x`."""
@@ -64,11 +68,12 @@ class Quantizer:
     def clipped(self, x: jax.Array) -> jax.Array:
         """Where `x`, once scaled, rounds beyond the format's largest value."""
         assert self.encoding
-        blocks, multipliers = self._scaled(x.astype(FP32.dtype), self.encoding)
-        return _joined(overflows(blocks * multipliers, self.encoding.format), x.shape)
+        if not isinstance(fmt := self.encoding.format, Format):  # a grid's scale is made so that its block fits
+            return jnp.zeros(x.shape, bool)
+        return _joined(overflows(self._scaled(x.astype(FP32.dtype), self.encoding)[0], fmt), x.shape)
 
     def _scaled(self, x: jax.Array, encoding: Encoding) -> tuple[jax.Array, Any]:
-        """`x` cut into blocks, and what each is multiplied by."""
+        """`x` cut into blocks and scaled, and what each was multiplied by."""
         if encoding.scale == "none":
             return x, 1.0
         sizes = dict(zip((self.axes.kept, self.axes.summed), encoding.block or (), strict=False))
@@ -78,9 +83,27 @@ class Quantizer:
 
         whole = [axis for axis in range(blocks.ndim) if axis // 2 not in self.axes.apart]
         in_block = largest_magnitude(blocks, range(1, blocks.ndim, 2) if encoding.block else whole)
-        multipliers = _multiplier(encoding, in_block, largest_magnitude(in_block, whole))
-        # Saturation must not hide an overflow that came from before, or a loss scale would never fall.
-        return blocks, jnp.where(jnp.isfinite(in_block), multipliers, jnp.nan)
+        if isinstance(encoding.format, Integers) or encoding.scale in ("bf16", "fp16"):
+            return _divided(blocks, encoding, in_block)
+        multipliers = _unless_lost(_multiplier(encoding, in_block, largest_magnitude(in_block, whole)), in_block)
+        return blocks * multipliers, multipliers
+
+
+def _unless_lost(factors: jax.Array, in_block: jax.Array) -> jax.Array:
+    """Saturation must not hide an overflow that came from before, or a loss scale would never fall."""
+    return jnp.where(jnp.isfinite(in_block), factors, jnp.nan)
+
+
+def _divided(blocks: jax.Array, encoding: Encoding, in_block: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """In the steps of compressed-tensors: a block's largest magnitude lands on a tie, so the last bit counts."""
+    fmt = get_format(encoding.scale)
+
+    def rounded(x: jax.Array) -> jax.Array:
+        return x if fmt == FP32 else _SATURATING.apply(x, fmt)
+
+    least = max(fmt.smallest_subnormal, FP32.smallest_normal)
+    scales = _unless_lost(jnp.maximum(rounded(in_block / encoding.format.max), least), in_block)
+    return rounded(blocks / scales), 1 / scales
 
 
 def _joined(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -93,11 +116,12 @@ def _multiplier(encoding: Encoding, in_block: jax.Array, in_tensor: jax.Array) -
     fmt = encoding.format
     if encoding.scale == "fp32":
         return jnp.minimum(fmt.max / in_block, _LARGEST_MULTIPLIER)
+    assert isinstance(fmt, Format)
     if encoding.scale in ("ocp", "ceil"):
         bits, fraction = in_block.view(jnp.int32), 2**23 - 1
         would_clip = (bits & fraction) > (np.float32(fmt.max).view(np.int32) & fraction)
         exponent = (bits >> 23) - 127 + (would_clip if encoding.scale == "ceil" else 0)
         return ((127 + jnp.clip(fmt.max_exponent - exponent, -126, 127)) << 23).view(jnp.float32)
     outer = jnp.minimum(fmt.max * E4M3.max / in_tensor, _LARGEST_MULTIPLIER * E4M3.smallest_subnormal)
-    scale = Conversion(overflow="saturate").apply(in_block * outer / fmt.max, E4M3)
+    scale = _SATURATING.apply(in_block * outer / fmt.max, E4M3)
     return jnp.where(scale == 0, 0, outer / scale)

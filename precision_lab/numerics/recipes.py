@@ -1,31 +1,42 @@
 """Recipes: how the operands of a matrix product are scaled into a narrow format."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
-from precision_lab.errors import InputError, unknown
-from precision_lab.numerics.formats import E2M1, E4M3, E5M2, FP64, Format, get_format
+from precision_lab.numerics.formats import E2M1, E4M3, E5M2, Format
+from precision_lab.numerics.grids import NF4, Grid, Integers
 
 # none: a plain cast. fp32: amax goes to the format's largest value. ocp: a power of two, with the exponent
 # floored as the OCP's MX rule has it, which can clip. ceil: the least power of two that clips nothing.
-# e4m3: an E4M3 scale, under one FP32 scale for the tensor.
-Scale = Literal["none", "fp32", "ocp", "ceil", "e4m3"]
+# e4m3: an E4M3 scale, under one FP32 scale for the tensor. bf16, fp16: as fp32, with the scale and each scaled value
+# rounded to that format, which is what a quantiser does that works in a 16-bit model's own dtype.
+Scale = Literal["none", "fp32", "bf16", "fp16", "ocp", "ceil", "e4m3"]
 
-_SCALE_BITS = {"fp32": 32, "ocp": 8, "ceil": 8, "e4m3": 8}
+OPERANDS = ("weights", "activations", "gradients")
+ROW = (1, 2**31)  # a block that no row outgrows
+
+_SCALE_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "ocp": 8, "ceil": 8, "e4m3": 8}
 
 
 @dataclass(frozen=True)
 class Encoding:
     """One operand's format and scales. A `block` is (rows, values along the sum); None is the whole tensor."""
 
-    format: Format
+    format: Format | Grid
     scale: Scale = "none"
     block: tuple[int, int] | None = None
 
     @property
     def bits(self) -> float:
-        """For each value, with its share of a block's scale."""
-        return self.format.bits + (_SCALE_BITS[self.scale] / (self.block[0] * self.block[1]) if self.block else 0)
+        """For each value, with its share of a block's scale. That of a whole row's or tensor's is not counted."""
+        if self.block is None or self.block == ROW:
+            return self.format.bits
+        return self.format.bits + _SCALE_BITS[self.scale] / (self.block[0] * self.block[1])
+
+    @property
+    def cast_to(self) -> Format | None:
+        """The format, if values go into it with no scale, and so must fit its range."""
+        return self.format if self.scale == "none" and isinstance(self.format, Format) else None
 
     @property
     def is_row_wise(self) -> bool:
@@ -38,9 +49,9 @@ class Recipe:
     """An operand with no encoding stays in the format of its site."""
 
     name: str
-    weights: Encoding
-    activations: Encoding | None
-    gradients: Encoding | None
+    weights: Encoding | None
+    activations: Encoding | None = None
+    gradients: Encoding | None = None
 
     @property
     def suits_fp8_products(self) -> bool:
@@ -58,7 +69,7 @@ class Recipe:
         return self.name
 
 
-def _throughout(name: str, encoding: Encoding) -> Recipe:
+def throughout(name: str, encoding: Encoding) -> Recipe:
     return Recipe(name, encoding, encoding, encoding)
 
 
@@ -68,24 +79,12 @@ RECIPES = {
         Recipe("fp8", Encoding(E4M3, "fp32"), Encoding(E4M3, "fp32"), Encoding(E5M2, "fp32")),
         Recipe("fp8_unscaled", Encoding(E4M3), Encoding(E4M3), Encoding(E5M2)),
         Recipe("fp8_block", Encoding(E4M3, "fp32", (128, 128)), *[Encoding(E4M3, "fp32", (1, 128))] * 2),
-        _throughout("mxfp8", Encoding(E4M3, "ocp", (1, 32))),
-        _throughout("mxfp8_ceil", Encoding(E4M3, "ceil", (1, 32))),
-        _throughout("mxfp4", Encoding(E2M1, "ocp", (1, 32))),
-        _throughout("nvfp4", Encoding(E2M1, "e4m3", (1, 16))),
+        throughout("mxfp8", Encoding(E4M3, "ocp", (1, 32))),
+        throughout("mxfp8_ceil", Encoding(E4M3, "ceil", (1, 32))),
+        throughout("mxfp4", Encoding(E2M1, "ocp", (1, 32))),
+        throughout("nvfp4", Encoding(E2M1, "e4m3", (1, 16))),
+        Recipe("int8", Encoding(Integers(8), "fp32", ROW)),
+        Recipe("int4", Encoding(Integers(4), "fp32", (1, 128))),
+        Recipe("nf4", Encoding(NF4, "fp32", (1, 64))),
     ]
 }
-
-
-def get_recipe(spec: Any) -> Recipe:
-    """A recipe by name. A format's name stands for a plain cast of every operand."""
-    if isinstance(spec, Recipe):
-        return spec
-    if (name := str(spec).strip().lower()) in RECIPES:
-        return RECIPES[name]
-    try:
-        fmt = get_format(name)
-    except InputError:
-        raise unknown("recipe", str(spec), RECIPES) from None
-    if fmt == FP64:
-        raise InputError("A recipe narrows a product's operands. Give fp64 as a format.")
-    return _throughout(fmt.name, Encoding(fmt))

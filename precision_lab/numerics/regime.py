@@ -11,7 +11,7 @@ from precision_lab.numerics.conversion import IEEE, Conversion, Overflow, Roundi
 from precision_lab.numerics.formats import FP32, FP64, NATIVE, Format, get_format, get_native_format, wider
 from precision_lab.numerics.policy import Policy, parse_policy
 from precision_lab.numerics.recipes import Recipe
-from precision_lab.numerics.rules import AnyFormat, AsText, NamedRecipe, Role, Rule
+from precision_lab.numerics.rules import AnyFormat, AnyRecipe, AsText, Role, Rule
 from precision_lab.numerics.sites import Site
 from precision_lab.records import Lowered, Record, refuse_grouped_power
 from precision_lab.yaml_files import dump_yaml
@@ -72,7 +72,7 @@ class Regime(Record):
         BeforeValidator(_sorted_pairs),
         PlainSerializer(lambda pairs: {role: str(fmt) for role, fmt in pairs}),
     ] = ()
-    recipe: Annotated[NamedRecipe | None, BeforeValidator(_none_spelt_out)] = None
+    recipe: Annotated[AnyRecipe | None, BeforeValidator(_none_spelt_out)] = None
     rules: tuple[Rule, ...] = ()
     fused: bool = False
     rounding: Annotated[Rounding, Lowered] = "nearest"
@@ -161,6 +161,12 @@ class Regime(Record):
     def exact_format(self) -> Format:
         """The format of arithmetic that is kept out of the experiment: positions and constants."""
         return wider(self.compute_format, FP32)
+
+    @property
+    def wide_format(self) -> Format:
+        """What a part is promoted to by default. Where a recipe rounds only weights, that is to leave it out."""
+        is_weight_only = any(not recipe.activations for recipe in self.recipes)
+        return self.compute_format if is_weight_only and self.compute_format.bits < 32 else FP32
 
     def decide(self, site: Site) -> tuple[Format, str]:
         """The format of an operation at `site`, and the reason for it."""

@@ -7,13 +7,14 @@ from pydantic import AfterValidator, PlainSerializer, PlainValidator
 
 from precision_lab.errors import InputError
 from precision_lab.numerics.formats import Format, get_format
-from precision_lab.numerics.recipes import Recipe, get_recipe
+from precision_lab.numerics.recipe_fields import get_recipe, recipe_fields
+from precision_lab.numerics.recipes import Recipe
 from precision_lab.numerics.sites import Site, get_role
 from precision_lab.records import Lowered, Record
 
 AsText = PlainSerializer(str, return_type=str)
 AnyFormat = Annotated[Format, PlainValidator(get_format), AsText]
-NamedRecipe = Annotated[Recipe, PlainValidator(get_recipe), AsText]
+AnyRecipe = Annotated[Recipe, PlainValidator(get_recipe), PlainSerializer(recipe_fields)]
 Role = Annotated[str, AfterValidator(get_role)]
 
 
@@ -29,7 +30,7 @@ class Rule(Record):
     scope: str | None = None
     role: Role | None = None
     format: AnyFormat | None = None
-    recipe: NamedRecipe | None = None
+    recipe: AnyRecipe | None = None
     operands: Annotated[Literal["weights"] | None, Lowered] = None
 
     @pydantic.model_validator(mode="after")
@@ -38,8 +39,13 @@ class Rule(Record):
             raise InputError("A rule needs a scope, a role or both.")
         if not (self.format or self.recipe):
             raise InputError("A rule needs a format, a recipe or both.")
-        if self.operands and (not self.recipe or self.role not in (None, "linear", "head")):
+        if self.operands and not (self.recipe and self.recipe.weights and self.role in (None, "linear", "head")):
             raise InputError("`operands: weights` goes with a recipe for linear layers.")
+        if self.role == "kv_cache" and self.recipe and not self.recipe.activations:
+            raise InputError(
+                f"The recipe {self.recipe} rounds only weights, and the KV cache holds activations. "
+                "Define one, as in recipe: {activations: {format: int8, block: row}}."
+            )
         return self
 
     def matches(self, site: Site) -> bool:
@@ -51,6 +57,8 @@ class Rule(Record):
         """The recipe for a site that this rule matches."""
         is_product = "matmul" in site.roles and (self.role is not None or "linear" in site.roles)
         if not self.recipe or not (is_product or "kv_cache" in site.roles):
+            return None
+        if not self.recipe.activations and "linear" not in site.roles:  # a product of two activations has no weights
             return None
         return self.recipe.for_weights_alone() if self.operands else self.recipe
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,10 @@ class Costs:
 
     def flop_share(self, rule: Rule) -> float:
         return _share(self.flops, rule)
+
+    def weight_share(self, is_counted: Callable[[Site], object]) -> float:
+        """Of the weights that linear layers read, the head's among them."""
+        return sum(n for site, n in self.weights.items() if is_counted(site)) / (self.weights.total() or 1)
 
     def price(self, rule: Rule) -> float:
         """What promoting costs, for ranking. Matmuls dominate, but no operation is quite free."""
@@ -94,7 +98,7 @@ def _terms(op: Operation) -> int:
 
 def _weight_bits(regime: Regime, site: Site) -> float:
     recipe = regime.recipe_at(site)
-    return recipe.weights.bits if recipe else regime.decide(site)[0].bits
+    return recipe.weights.bits if recipe and recipe.weights else regime.decide(site)[0].bits
 
 
 def _share(counts: Counter[Site], rule: Rule) -> float:

@@ -57,11 +57,15 @@ class Node:
     notes: tuple[str, ...] = ()
 
     @property
-    def unscaled(self) -> tuple[Format, tuple[int, ...]] | None:
-        """The format to which a recipe with no scales casts its operands, and the nodes behind those."""
-        if not self.recipe or self.recipe.weights.scale != "none":
-            return None
-        return self.recipe.weights.format, self.rounded if self.recipe.activations else self.weights
+    def unscaled(self) -> list[tuple[Format, tuple[int, ...]]]:
+        """Each format to which a recipe casts operands with no scale, and the nodes behind those."""
+        encodings = (self.recipe.weights, self.recipe.activations) if self.recipe else (None, None)
+        weights, activations = (encoding.cast_to if encoding else None for encoding in encodings)
+        others = tuple(i for i in self.rounded if i not in self.weights)
+        casts = (
+            [(weights, self.rounded)] if weights == activations else [(weights, self.weights), (activations, others)]
+        )
+        return [(fmt, nodes) for fmt, nodes in casts if fmt]
 
     def under(self, regime: Regime) -> "Node":
         """This operation, with all that `regime` does to it."""

@@ -1,4 +1,4 @@
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 
@@ -9,13 +9,18 @@ from precision_lab.numerics.regime import Regime
 from precision_lab.studies.keys import Location, PlannedConfig, TextConfig
 
 
+def _wide_format(keys: dict[str, Any]) -> Any:
+    return get_regime(keys.get("base", "fp16")).wide_format.name
+
+
 class Config(TextConfig, PlannedConfig):
     base: Annotated[Regime, PlainValidator(get_regime), PlainSerializer(abridge)] = Field(
         default_factory=lambda: get_regime("fp16"), description="The regime to repair"
     )
     kl_budget: float = Field(KL_BUDGET, gt=0, description="The mean KL to reach, in nats")
-    promote_to: Annotated[Literal["fp32", "bf16"], BeforeValidator(lambda name: get_format(name).name)] = Field(
-        "fp32", description="fp32, or bf16, which cures FP8's rounding and FP16's overflow"
+    promote_to: Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(lambda name: get_format(name).name)] = Field(
+        default_factory=_wide_format,
+        description="fp32, bf16 or fp16. By default fp32, and for a base such as int4 its own format, unquantised",
     )
     verify_text: Location = Field("bundled:long", description="Text that the search does not see")
 

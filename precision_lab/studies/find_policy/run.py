@@ -1,3 +1,4 @@
+import functools
 import math
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ from precision_lab.evaluation.staged_subject import StagedSubject
 from precision_lab.models.staged import StagedModel
 from precision_lab.numerics.formats import get_format
 from precision_lab.numerics.presets import get_regime
+from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
 from precision_lab.numerics.sites import Site, fold_layers
 from precision_lab.profiling.costs import Costs, count_costs
@@ -48,6 +50,8 @@ def run(config: Config, context: Context) -> Outcome:
     summary["kl_mean_search"] = pd.Series([0.0, search.error([]), search.error(chosen)]).replace(math.inf, math.nan)
     summary["meets_budget"] = (summary.kl_mean <= config.kl_budget) & (summary.kl_mean_search <= config.kl_budget)
     summary = summary.join(pd.DataFrame(map(costs.of, regimes)))
+    summary["quantized_weight_share"] = [costs.weight_share(functools.partial(_quantizes, each)) for each in regimes]
+    summary["bits_per_weight"] = 8 * summary.weight_bytes / costs.weights.total()
 
     caused = search.caused
     ranking = _describe(sorted(caused, key=lambda part: -caused[part]), programs.sites, model, costs)
@@ -65,9 +69,16 @@ def run(config: Config, context: Context) -> Outcome:
     )
 
 
+def _quantizes(regime: Regime, site: Site) -> bool:
+    return bool((recipe := regime.recipe_at(site)) and recipe.weights)
+
+
 def _describe(parts: Sequence[Rule], sites: Sequence[Site], model: StagedModel, costs: Costs) -> pd.DataFrame:
-    rows = [(part.selector, _modules(part, sites, model), costs.flop_share(part)) for part in parts]
-    return pd.DataFrame(rows, columns=["part", "modules", "flop_share"])
+    rows = [
+        (part.selector, _modules(part, sites, model), costs.flop_share(part), costs.weight_share(part.matches))
+        for part in parts
+    ]
+    return pd.DataFrame(rows, columns=["part", "modules", "flop_share", "weight_share"])
 
 
 def _modules(part: Rule, sites: Sequence[Site], model: StagedModel) -> str:
