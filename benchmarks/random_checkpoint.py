@@ -16,6 +16,7 @@ from precision_lab.models.decoder import Decoder
 from precision_lab.models.families import read_config
 from precision_lab.models.pretrained import tensor_name
 from precision_lab.models.staged import weights_of
+from precision_lab.models.weights.experts import one_by_one
 from precision_lab.numerics.formats import BF16
 
 QWEN3 = {
@@ -28,6 +29,9 @@ QWEN3 = {
 }
 KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings"
 SHAPES = {"Qwen3-0.6B": (1024, 3072, 28, 16, True), "Qwen3-8B": (4096, 12_288, 36, 32, False)}
+SHAPES["Qwen3-30B-A3B"] = 2048, 6144, 48, 32, False
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+OTHER_KEYS = {"Qwen3-30B-A3B": {"model_type": "qwen3_moe", "num_key_value_heads": 4, **EXPERTS}}
 
 SPREAD = 0.035  # uniform within ±SPREAD, which is a deviation of 0.02
 CHUNK = 2**20
@@ -73,11 +77,15 @@ def main() -> None:
     if args.folder.exists():
         parser.error(f"{args.folder} exists already. Name a new folder.")
 
-    raw = QWEN3 | dict(zip(KEYS, SHAPES[args.shape], strict=True))
+    raw = QWEN3 | dict(zip(KEYS, SHAPES[args.shape], strict=True)) | OTHER_KEYS.get(args.shape, {})
     raw["num_hidden_layers"] = args.layers or raw["num_hidden_layers"]
     raw["vocab_size"] = args.vocabulary or raw["vocab_size"]
     family, config = read_config(raw, args.shape)
-    shapes = {tensor_name(family, path): weight.shape for path, weight in weights_of(Decoder(config)).items()}
+    shapes = {
+        name: blank.shape
+        for path, weight in weights_of(Decoder(config)).items()
+        for name, blank in one_by_one(tensor_name(family, path), np.broadcast_to(0, weight.shape)).items()
+    }
     args.folder.mkdir(parents=True)
     (args.folder / "config.json").write_text(json.dumps(raw, indent=2) + "\n")
     if not args.config_only:

@@ -77,7 +77,8 @@ def _filling(memory: int, model: Architecture, length: int, regimes: int) -> Pla
 
 def working_values(stage: Stage, rows: int, length: int) -> int:
     """The one estimate of a stage's size: its weights, its attention's scores and its linear layers' outputs."""
-    outputs = sum(weight.shape[0] for weight in stage.weights.values() if weight.role == "linear")
+    times = {"linear": 1, "experts": stage.active_experts}
+    outputs = sum(times[weight.role] * weight.shape[-2] for weight in stage.weights.values() if weight.role in times)
     return count_parameters(stage.weights.values()) + rows * length * (stage.heads * length + outputs)
 
 

@@ -15,7 +15,7 @@ from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
 from precision_lab.numerics.sites import ITSELF, InLayer, Site
 
-_TOO_BROAD = ("matmul", "linear")
+_TOO_BROAD = ("matmul", "linear", "experts")
 _MOST_CHUNKS = 8
 _FEW_SCOPES = 16  # so many are tried one by one, where each trial is a compilation
 

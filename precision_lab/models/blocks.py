@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from precision_lab.models.config import DecoderConfig
+from precision_lab.models.experts import SparseMLP
 from precision_lab.models.layers import (
     ACTIVATIONS,
     Linear,
@@ -106,10 +107,11 @@ class Block(nnx.Module):
         self.attention = SelfAttention(config, layer, bias, causal=causal)
         has_source = causal and config.encoder_layers
         self.cross_attention = CrossAttention(config, config.score_scale(layer)) if has_source else None
-        self.mlp = MLP(config)
+        mixture = config.mixture
+        self.mlp = SparseMLP(config, mixture) if mixture and layer in mixture.layers else MLP(config)
 
     def __call__(self, stream: Stream) -> Stream:
-        x, cache = stream.hidden, dict(stream.cache or {})
+        x, cache, routing = stream.hidden, dict(stream.cache or {}), stream.routing
         with scope("attention"):
             attended, cache["own"] = self.attention(x, stream.positions, cache.get("own"))
             x = x if self.parallel else add_residual(x, attended)
@@ -118,9 +120,12 @@ class Block(nnx.Module):
                 update, cache["source"] = self.cross_attention(x, stream.other, cache.get("source"))
                 x = add_residual(x, update)
         with scope("mlp"):
-            update = self.mlp(x)
+            if isinstance(self.mlp, SparseMLP):
+                update, routing = self.mlp(x, routing)
+            else:
+                update = self.mlp(x)
             x = add_residual(x, add_residual(update, attended) if self.parallel else update)
-        return stream._replace(hidden=x, cache=cache if stream.cache else None)
+        return stream._replace(hidden=x, cache=cache if stream.cache else None, routing=routing)
 
 
 def _norm(config: DecoderConfig, name: str, width: int | None = None) -> Norm:

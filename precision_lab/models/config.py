@@ -8,6 +8,15 @@ from precision_lab.models.rope import Rope
 
 
 @dataclass(frozen=True)
+class Mixture:
+    experts: int
+    active: int  # for each token
+    width: int  # of one expert's MLP
+    normalised: bool  # the router's probabilities for a token's experts are scaled to add up to 1
+    layers: frozenset[int]  # those that have experts; the rest have one MLP
+
+
+@dataclass(frozen=True)
 class DecoderConfig:
     vocabulary: int
     width: int
@@ -34,6 +43,7 @@ class DecoderConfig:
     mlp_bias: bool = False
     gated: bool = True
     parallel: bool = False  # attention and the MLP read the same input
+    mixture: Mixture | None = None
 
     embed_scale: float = 1.0
     score_scales: tuple[float, ...] = ()  # for each layer; by default 1/√head_size

@@ -9,6 +9,7 @@ from flax import nnx
 
 from precision_lab.models.blocks import Block
 from precision_lab.models.config import DecoderConfig
+from precision_lab.models.experts import SparseMLP
 from precision_lab.models.layers import Norm, empty, params_of, project, with_weights
 from precision_lab.models.relative import PositionBias
 from precision_lab.models.staged import Head, Stage, Stream, Weight, Weights, forward
@@ -91,6 +92,7 @@ class Decoder:
         def stage(name: str, module: nnx.Module) -> Stage:
             is_block, is_encoder = isinstance(module, Block), name.startswith("encoder.")
             weights = {key: _weight(module, key, paths[id(x)], x.get_value()) for key, x in params_of(module).items()}
+            mlp = getattr(module, "mlp", None)
             return Stage(
                 name,
                 "block" if is_block else "embedding" if isinstance(module, Embed) else "norm",
@@ -99,6 +101,7 @@ class Decoder:
                 apply_in_less_memory=_Apply(looping[name]),
                 layer=split_layer(name)[:2] if is_block else None,  # type: ignore[arg-type]
                 heads=config.heads * is_block,
+                active_experts=mlp.router.active if isinstance(mlp, SparseMLP) else 0,
                 cache_shape=(config.kv_heads, config.head_size) if is_block and not is_encoder else None,
                 is_encoder=is_encoder,
                 follows_encoder=name == "decoder.embed",
@@ -149,6 +152,8 @@ def _weight(module: nnx.Module, key: str, path: str, like: jax.ShapeDtypeStruct)
         return weight("embedding" if key == "weight" else "other")
     if like.ndim == 1 or "position_bias" in key:
         return weight("other")
+    if like.ndim == 3:
+        return weight("experts")
     return weight("cross" if key.rpartition(".")[0] in _CROSS_SCOPES else "linear")
 
 

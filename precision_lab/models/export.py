@@ -18,6 +18,7 @@ from precision_lab.models.families.gemma3 import text_config
 from precision_lab.models.pretrained import COMPANIONS, packing_of, tensor_name
 from precision_lab.models.source import Source
 from precision_lab.models.staged import Weights
+from precision_lab.models.weights.experts import one_by_one
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def export(folder: Path, raw_config: Mapping[str, Any], weights: Weights, tokeni
     for name, paths in fused.items():
         stored = packing_of(family, paths[0]).store([np.asarray(weights[path]) for path in paths], shape.heads)
         # The writer takes an array's bytes as they lie, so a strided view would be scrambled.
-        tensors[name] = np.ascontiguousarray(stored)
+        tensors |= one_by_one(name, np.ascontiguousarray(stored))
     config.pop("torch_dtype", None)
     config.pop("quantization_config", None)  # FP8 weights were multiplied out when they were read
     config["dtype"] = next(iter(tensors.values())).dtype.name

@@ -15,6 +15,7 @@ from precision_lab.models.families.gemma3 import text_config
 from precision_lab.models.gguf import container, layout
 from precision_lab.models.source import Source, locate
 from precision_lab.models.staged import Head, Stage, Weight, count_parameters, weights_of
+from precision_lab.models.weights.experts import Stack, with_experts_stacked
 from precision_lab.models.weights.formats import decode
 from precision_lab.models.weights.packing import Packing, as_held
 from precision_lab.models.weights.tensors import DTYPES, INDEX, SINGLE, Tensor, are_equal, list_tensors
@@ -73,6 +74,7 @@ class Pretrained(Blueprint):
         """What a manifest records. The fingerprint hashes the first rows of each weight, not all of it."""
         digest = hashlib.sha256()
         for _, tensor in sorted(self.tensors.items()):
+            tensor = tensor.experts[0] if isinstance(tensor, Stack) else tensor
             digest.update(tensor.read(0, min(tensor.shape[0], _SAMPLED_ROWS if tensor.shape[1:] else 1024)).tobytes())
         return {
             "name": self.source.name,
@@ -103,6 +105,8 @@ def open_weights(blueprint: Blueprint) -> Pretrained:
     source.keep(*COMPANIONS)
     stored, scales = decode(list_tensors(source), blueprint.raw_config, source.name)
     weights = {name: tensor for name, tensor in stored.items() if name not in scales}
+    if blueprint.model.config.mixture:
+        weights = with_experts_stacked(weights, blueprint.family.respellings, source.name)
     model = _tied_as_stored(blueprint, weights)
     tensors = _match(weights, blueprint.family, model, source.name)
     return Pretrained(source, blueprint.raw_config, blueprint.family, model, tensors)
@@ -176,7 +180,8 @@ def _match(
     left = {key for key in stored if not key.endswith(family.buffers) and not any(s in key for s in family.unread)}
     matched = {}
     for path, expected in weights_of(model).items():
-        found = [stored[key] for key in stored_names(family, model, path) if key in stored]
+        names = stored_names(family, model, path)
+        found = [stored[key] for key in names if key in stored]
         if not found:
             raise InputError(f"{name} lacks {tensor_name(family, path)}, which its {settings} calls for.")
         (tensor, *copies), packing = found, packing_of(family, path)
@@ -186,7 +191,7 @@ def _match(
             raise InputError(f"{name}: {tensor.name} has shape {tensor.shape}, but its {settings} implies {implied}.")
         if differing := [copy.name for copy in copies if not are_equal(copy, tensor)]:
             raise InputError(f"{name} holds {tensor.name} again as {differing[0]}, yet they differ. Remove one.")
-        left -= {each.name for each in found}
+        left -= set(names)
         matched[path] = as_held(tensor, packing, expected.shape, model.config.heads)
     if left:
         raise InputError(f"{name} holds {min(left)}, for which the model in its {settings} has no place.")

@@ -18,6 +18,14 @@ from precision_lab.transforms.markers import scope
 Weights = dict[str, Any]  # arrays, by dotted path
 KeysAndValues = tuple[Any, Any]  # each [batch, slots, heads, size]
 HEAD = "head"  # its scope
+FREE = -1  # in place of a given expert: the router chooses
+
+
+class Routing(NamedTuple):
+    """A block that is given one uses its `experts`, and gives back its own."""
+
+    experts: Any  # [batch, time, active], in rising order
+    logits: Any = None  # [batch, time, experts]: the router's
 
 
 class Stream(NamedTuple):
@@ -28,16 +36,17 @@ class Stream(NamedTuple):
     hidden: Any = None  # [batch, time, width]
     other: Any = None  # a Stream: in an encoder the decoder's input, and in its decoder the encoder's output
     cache: dict[str, KeysAndValues] | None = None  # one block's, when decoding: its `own`, and the `source`'s
+    routing: Routing | None = None  # one block's, when routing is measured
 
 
 @dataclass(frozen=True)
 class Weight:
     """An `embedding` has a row for each token. A `linear` weight is [outputs, inputs], and so is a `cross` one,
-    whose layer reads the encoder's output."""
+    whose layer reads the encoder's output. That of `experts` is [experts, outputs, inputs]."""
 
     path: str  # in the whole model, so stages that share a weight give the same
     shape: tuple[int, ...]
-    role: Literal["embedding", "linear", "cross", "other"] = "other"
+    role: Literal["embedding", "linear", "cross", "experts", "other"] = "other"
     scope: str = ""  # of the layer that owns it, under which figures about it are given; by default its path
 
 
@@ -52,6 +61,7 @@ class Stage:
     apply_in_less_memory: Callable[[Weights, Stream], Stream] | None = None  # may loop, and so hide from probes
     layer: tuple[str, int] | None = None  # a numbered block's scope, as what like blocks share and its own number
     heads: int = 0  # of attention
+    active_experts: int = 0  # for each token. A stage that has any honours a stream's `routing`
     cache_shape: tuple[int, int] | None = None  # the heads and size of a token's keys, if decoding keeps them
     is_encoder: bool = False
     follows_encoder: bool = False

@@ -59,8 +59,8 @@ class Regime(Record):
     An operation takes the format of the first of `rules` that matches it, or else of its innermost
     role in `roles`, or else the policy's compute format. Position arithmetic has FP32 in place of
     that last. `roles` are defaults and may go unused; a rule that matches nothing is an error.
-    `recipe` goes to every linear layer but the head, unless a rule matches it. If `fused`, attention,
-    each activation and each linear layer computes in FP32, and those formats hold only at its edges.
+    `recipe` goes to every linear layer but the head and routers, unless a rule matches it. If `fused`,
+    attention, each activation and each linear layer computes in FP32, and those formats hold only at its edges.
     """
 
     name: str = Field(min_length=1)
@@ -243,7 +243,7 @@ class Regime(Record):
 
 
 def _takes_recipe(site: Site) -> bool:
-    return {"linear", "matmul"} <= set(site.roles) and "head" not in site.roles
+    return {"linear", "matmul"} <= set(site.roles) and not {"head", "router"} & set(site.roles)
 
 
 def _suggest_scope(glob: str, sites: Collection[Site]) -> str:

@@ -39,7 +39,8 @@ class Rule(Record):
             raise InputError("A rule needs a scope, a role or both.")
         if not (self.format or self.recipe):
             raise InputError("A rule needs a format, a recipe or both.")
-        if self.operands and not (self.recipe and self.recipe.weights and self.role in (None, "linear", "head")):
+        is_for_weights = self.role in (None, "linear", "head", "router", "experts")
+        if self.operands and not (self.recipe and self.recipe.weights and is_for_weights):
             raise InputError("`operands: weights` goes with a recipe for linear layers.")
         if self.role == "kv_cache" and self.recipe and not self.recipe.activations:
             raise InputError(

@@ -13,7 +13,10 @@ from precision_lab.errors import unknown
 # These two change only where they are named, and never along with the scope around them.
 GUARDED_ROLES = ("positions", "kv_cache")
 # `matmul` belongs to every matrix product and convolution. The rest come from markers or scope names.
-ROLES = ("matmul", "linear", "norm", "softmax", "scores", "residual", "activation", "head", "loss", *GUARDED_ROLES)
+ROLES = (
+    *("matmul", "linear", "norm", "softmax", "scores", "residual", "activation", "head", "loss"),
+    *("router", "experts", *GUARDED_ROLES),
+)
 
 ITSELF = "$"
 

@@ -21,10 +21,10 @@ from precision_lab.numerics.masks import is_limit, with_limits_of
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rounding import emulate_cast
 from precision_lab.numerics.sites import Site
-from precision_lab.transforms import cpu_forms
+from precision_lab.transforms import cpu_forms, tiles
 from precision_lab.transforms.accumulators import Accumulator
 from precision_lab.transforms.primitives import CONSTANT, KERNEL_INPUT, Kind, Origin
-from precision_lab.transforms.products import multiply, multiply_scaled
+from precision_lab.transforms.products import multiply, multiply_scaled, sparing_memory
 from precision_lab.transforms.scaling import Operands, cached_operand, operands_of, stored
 from precision_lab.transforms.walker import Operation, Value, are_constant
 
@@ -207,10 +207,16 @@ def _in_product(
         convert_operand = functools.partial(emulate_cast, fmt=fmt, conversion=regime.conversion, backward=False)
         convert_result = functools.partial(emulate_cast, fmt=fmt, conversion=regime.conversion, forward=False)
     encoded = encoded_operands(regime, op, operands)
-    a, b = (cast(x, FP32.dtype) if accumulator or encoded else x for x in map(convert_operand, arrays))
-    group_sizes = [value.array for value in operands[2:]]
-    product = functools.partial(multiply_scaled, encoded) if encoded else multiply
-    return convert_result(product(op, regime, accumulator, a, b, *group_sizes))
+
+    def rounded(x: Any) -> Any:
+        return cast(convert_operand(x), FP32.dtype) if accumulator or encoded else convert_operand(x)
+
+    def plain(a: Any, b: Any, *group_sizes: Any) -> Any:
+        product = functools.partial(multiply_scaled, encoded) if encoded else multiply
+        return product(op, regime, accumulator, rounded(a), rounded(b), *group_sizes)
+
+    product = sparing_memory(plain, regime, accumulator, rounded, encoded) if tiles.is_tiled(op) else plain
+    return convert_result(product(*arrays, *(value.array for value in operands[2:])))
 
 
 def _store(regime: Regime, op: Operation, x: Any) -> Any:

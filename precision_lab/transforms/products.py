@@ -1,6 +1,7 @@
 """Matrix products, ragged products and convolutions, on operands that are already rounded."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from precision_lab.errors import warn
 from precision_lab.numerics.dtypes import cast
 from precision_lab.numerics.formats import FP64
 from precision_lab.numerics.regime import Regime
-from precision_lab.transforms import cpu_forms
+from precision_lab.transforms import cpu_forms, tiles
 from precision_lab.transforms.accumulators import Accumulator
 from precision_lab.transforms.scaling import Operands, native_product, scaled_product
 from precision_lab.transforms.walker import Operation
@@ -35,6 +36,8 @@ def multiply(op: Operation, regime: Regime, accumulator: Accumulator | None, a: 
         precision = (jax.lax.Precision(regime.matmul_precision),) * 2
         return op.bind([a, b, *group_sizes], precision=precision, preferred_element_type=np.dtype(dtype), **others)[0]
 
+    if tiles.is_tiled(op):
+        return tiles.tiled_product(functools.partial(_dot, regime, accumulator), bool(accumulator), a, b, *group_sizes)
     if accumulator and group_sizes:
         return accumulator.ragged_dot(a, b, *group_sizes, numbers=op.params["ragged_dot_dimension_numbers"])
     if accumulator and op.primitive == "dot_general":
@@ -50,3 +53,37 @@ def multiply(op: Operation, regime: Regime, accumulator: Accumulator | None, a: 
     if a.dtype.itemsize == 2 and op.primitive == "dot_general":
         return cpu_forms.narrow_product(bind, a, b, op.params["dimension_numbers"])
     return bind(a, b, a.dtype)
+
+
+def sparing_memory(
+    plain: Callable[..., Any],
+    regime: Regime,
+    accumulator: Accumulator | None,
+    rounded: Callable[[Any], Any],
+    parts: Operands | None,
+) -> Callable[..., Any]:
+    """`plain`, a tiled product of operands that are `rounded` and encoded, with no such copy of all the experts."""
+
+    def read(side: int, x: Any) -> Any:
+        return (parts.first, parts.second)[side].round_trip(rounded(x)) if parts else rounded(x)
+
+    @jax.custom_jvp
+    def product(rows: Any, weights: Any, sizes: Any) -> Any:
+        dot = functools.partial(_dot, regime, accumulator)
+        return tiles.product_as_read(dot, functools.partial(read, 1), read(0, rows), weights, sizes)
+
+    product.defjvp(functools.partial(jax.jvp, plain))
+    return product
+
+
+def _dot(regime: Regime, accumulator: Accumulator | None, a: Any, b: Any, numbers: Any) -> Any:
+    """`multiply`, for a `dot_general` that the function did not spell out."""
+
+    def bind(a: Any, b: Any, dtype: Any, dimension_numbers: Any = numbers) -> Any:
+        return jax.lax.dot_general(a, b, dimension_numbers, regime.matmul_precision, preferred_element_type=dtype)
+
+    if accumulator:
+        return accumulator.dot(a, b, numbers)
+    if regime.accumulator == FP64:
+        return cast(bind(cast(a, FP64.dtype), cast(b, FP64.dtype), FP64.dtype), a.dtype)
+    return cpu_forms.narrow_product(bind, a, b, numbers) if a.dtype.itemsize == 2 else bind(a, b, a.dtype)

@@ -11,6 +11,7 @@ from precision_lab.numerics.conversion import Conversion
 from precision_lab.numerics.fp8_product import factor, fp8_product
 from precision_lab.numerics.quantizer import Axes, Quantizer
 from precision_lab.numerics.recipes import Recipe
+from precision_lab.transforms.tiles import is_tiled
 
 
 class Operands(NamedTuple):
@@ -113,6 +114,8 @@ def _dot_axes(op: Any, weight_first: bool) -> tuple[Axes, Axes, Axes]:
 
 def _ragged_axes(op: Any) -> tuple[Axes, Axes, Axes]:
     """Each group's weights are a tensor of their own."""
+    if is_tiled(op):  # as in any other linear layer, windows are apart and blocks of rows run along time
+        return Axes(3, 1, (0,)), Axes(2, 1, (0,)), Axes(3, 1, (0,))
     numbers = op.params["ragged_dot_dimension_numbers"]
     (summed, batch), groups = numbers.dot_dimension_numbers, tuple(numbers.rhs_group_dimensions)
     taken = (*summed[0], *batch[0]), (*summed[1], *batch[1], *groups)

@@ -5,7 +5,7 @@ from typing import Any
 
 from precision_lab.errors import InputError
 from precision_lab.models.config import DecoderConfig
-from precision_lab.models.families import gemma3, gpt2, llama, neox, t5
+from precision_lab.models.families import gemma3, gpt2, llama, mixtures, neox, t5
 from precision_lab.models.families.base import Family, check_common, ignore
 from precision_lab.models.weights.formats import check_quantization
 
@@ -13,8 +13,11 @@ from precision_lab.models.weights.formats import check_quantization
 FAMILIES = {
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
+    "ministral": llama.MISTRAL,
+    "mixtral": mixtures.MIXTRAL,
     "qwen2": llama.QWEN2,
     "qwen3": llama.QWEN3,
+    "qwen3_moe": mixtures.QWEN3_MOE,
     "gpt2": gpt2.GPT2,
     "gpt_neox": neox.NEOX,
     "gemma3_text": gemma3.TEXT,

@@ -29,6 +29,7 @@ class Family:
     packings: Mapping[str, Packing] = field(default_factory=dict)  # by scope, where not stored as the model holds it
     prefix: str = "model."
     other_prefixes: tuple[str, ...] = ("",)  # what some checkpoints have in its place
+    respellings: Mapping[str, str] = field(default_factory=dict)  # parts of names, as some have them → as above
     buffers: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of stored tensors that are no weights
     unread: tuple[str, ...] = ()  # parts of the names of weights that text never passes through
     embed_copies: tuple[str, ...] = ()  # further names under which the embedding may be stored
@@ -71,7 +72,7 @@ def with_aliases(raw: dict[str, Any], **aliases: str) -> dict[str, Any]:
     return raw | {own: raw[alias] for alias, own in aliases.items() if alias in raw}
 
 
-def read_rope(raw: dict[str, Any], max_positions: int) -> Rope:
+def read_rope(raw: dict[str, Any], max_positions: int, default_theta: float = 10_000) -> Rope:
     """RoPE's settings, from `rope_parameters` or from the older `rope_theta` and `rope_scaling`."""
     nested = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
@@ -84,8 +85,8 @@ def read_rope(raw: dict[str, Any], max_positions: int) -> Rope:
     if nested.get("type") != fields["rope_type"]:
         ignore({"RoPE's type": nested.get("type")}, "RoPE's type")  # `rope_type` wins
     if "rope_theta" not in fields:
-        log.warning("config.json gives no rope_theta. Taking 10,000, as Transformers does.")
-        fields["rope_theta"] = 10_000
+        log.warning("config.json gives no rope_theta. Taking %s, as Transformers does.", f"{default_theta:,.0f}")
+        fields["rope_theta"] = default_theta
     if fields.get("truncate", True) is None:
         fields["truncate"] = False
     if fields["rope_type"] == "yarn" and fields.get("factor", 1) is None:

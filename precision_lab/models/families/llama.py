@@ -1,6 +1,6 @@
-"""Llama, and the families that are laid out like it: Mistral, Qwen2 and Qwen3."""
+"""Llama, and the families that are laid out like it: Mistral, Ministral, Qwen2 and Qwen3."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import pydantic
 from pydantic import PositiveFloat, PositiveInt
@@ -11,13 +11,17 @@ from precision_lab.models.families.base import Depth, Family, activation, ignore
 from precision_lab.models.rope import Rope
 from precision_lab.records import validate
 
-_WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
+BY_LAYER_KEYS = ("max_window_layers", "layer_types")
+MISTRAL_UNREAD = ("attention_bias", "mlp_bias", "use_sliding_window", "max_window_layers")
+MISTRAL_DEFAULTS = {"intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 131_072}
 _QWEN = {"vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32}
 _QWEN |= {"max_position_embeddings": 32_768}
 
 
 class LlamaKeys(pydantic.BaseModel):
     """The keys of `config.json`, with the defaults that Transformers gives them."""
+
+    default_theta: ClassVar[float] = 10_000
 
     vocab_size: PositiveInt = 32_000
     hidden_size: PositiveInt = 4096
@@ -61,7 +65,7 @@ class LlamaKeys(pydantic.BaseModel):
         )
 
     def rope(self, raw: dict[str, Any]) -> Rope:
-        rope = read_rope(raw, self.max_position_embeddings)
+        rope = read_rope(raw, self.max_position_embeddings, self.default_theta)
         if rope.partial_rotary_factor != 1:
             if rope.rope_type != "default":
                 raise InputError("partial_rotary_factor is not implemented for this family.")
@@ -85,15 +89,14 @@ def _qwen_keys(raw: dict[str, Any]) -> LlamaKeys:
 
 
 def _llama(raw: dict[str, Any]) -> DecoderConfig:
-    keys = validate(LlamaKeys, without(raw, *_WINDOW_KEYS))
+    keys = validate(LlamaKeys, without(raw, "sliding_window", "use_sliding_window", *BY_LAYER_KEYS))
     bias = keys.attention_bias
     return keys.to_decoder(raw, [None] * keys.num_hidden_layers, qkv_bias=bias, out_bias=bias, mlp_bias=keys.mlp_bias)
 
 
 def _mistral(raw: dict[str, Any]) -> DecoderConfig:
-    defaults = {"intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 131_072}
-    unread = ("attention_bias", "mlp_bias", "use_sliding_window", "max_window_layers")
-    keys = validate(LlamaKeys, defaults | without(raw, *unread))
+    """To Transformers, a Mistral with `layer_types` is a Ministral."""
+    keys = validate(LlamaKeys, MISTRAL_DEFAULTS | without(raw, *MISTRAL_UNREAD))
     return keys.to_decoder(raw, keys.sliding_windows(0))
 
 
