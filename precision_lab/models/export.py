@@ -49,7 +49,8 @@ def export(folder: Path, raw_config: Mapping[str, Any], weights: Weights, tokeni
         # The writer takes an array's bytes as they lie, so a strided view would be scrambled.
         tensors |= one_by_one(name, np.ascontiguousarray(stored))
     config.pop("torch_dtype", None)
-    config.pop("quantization_config", None)  # FP8 weights were multiplied out when they were read
+    for key in ("quantization_config", "compression_config"):  # the weights were decoded when they were read
+        config.pop(key, None)
     config["dtype"] = next(iter(tensors.values())).dtype.name
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from precision_lab.models.source import Source, is_gguf, locate
 from precision_lab.models.weights.formats import decode
 from precision_lab.models.weights.tensors import FLOATS, Tensor, are_equal, has_model_files, list_tensors, read_header
 
-# Only a `weight` is counted. `other` is an integer, a complex number, or a float packed into under a byte.
+# Only a `weight` is counted. A `scale` may be a zero point or an index, and `other` is what no decoder gives as floats.
 Kind = Literal["weight", "buffer", "copy", "scale", "other"]
 
 # Keys that give away a cache which is not one key and one value for each layer and head.
@@ -50,8 +50,9 @@ def take_inventory(name: str) -> Inventory:
         tensors = list_tensors(source) if has_model_files(source) else _every_file(source)
         config = source.find("config.json")
     raw = source.read_json(config) if config else {}
-    tensors, scales = decode(tensors, raw, name)
-    return Inventory(source, raw, tensors, _kinds(tensors, raw) | dict.fromkeys(scales, "scale"))
+    stored = decode(tensors, raw, source)
+    scales = stored.weight_scales | stored.activation_scales
+    return Inventory(source, raw, stored.weights | scales, _kinds(stored.weights, raw) | dict.fromkeys(scales, "scale"))
 
 
 def cached_values_per_token(raw: dict[str, Any]) -> int | None:
@@ -100,15 +101,18 @@ def _every_file(source: Source) -> dict[str, Tensor]:
             f"{source.name} has no safetensors file{source.offline_caveat}. "
             "Pickled weights (.bin, .pt) can run code and are never loaded: if you trust them, convert them."
         )
-    return {
-        f"{file}:{name}" if len(files) > 1 else name: tensor
+    tensors = [
+        replace(tensor, name=f"{file}:{name}") if len(files) > 1 else tensor
         for file in files
         for name, tensor in read_header(source.require(file, "Fetch it again."), source.name).items()
-    }
+    ]
+    return {tensor.name: tensor for tensor in tensors}
 
 
 def _kinds(tensors: dict[str, Tensor], raw: dict[str, Any]) -> dict[str, Kind]:
-    kinds: dict[str, Kind] = {name: "weight" if t.dtype in FLOATS else "other" for name, t in tensors.items()}
+    kinds: dict[str, Kind] = {
+        name: "weight" if t.is_decoded or t.dtype in FLOATS else "other" for name, t in tensors.items()
+    }
     if family := FAMILIES.get(str(raw.get("model_type"))):
         kinds.update((name, "buffer") for name in tensors if name.endswith(family.buffers))
     with contextlib.suppress(InputError):  # a model that cannot be built has no known ties

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,8 @@ class Pretrained(Blueprint):
     """A checkpoint as a `StagedModel`."""
 
     tensors: dict[str, Tensor]  # by the model's own weight paths
+    quantization: dict[str, Any] = field(default_factory=dict)  # the settings; `shipped` reads them and the next
+    activation_scales: dict[str, Tensor] = field(default_factory=dict)  # by their stored names
 
     @property
     def stages(self) -> list[Stage]:
@@ -103,13 +105,15 @@ def open_weights(blueprint: Blueprint) -> Pretrained:
     if (named := blueprint.raw_config.get("transformers_weights")) and named not in (SINGLE, INDEX):
         raise InputError(f"{source.name}: transformers_weights is not implemented. Rename {named} to {SINGLE}.")
     source.keep(*COMPANIONS)
-    stored, scales = decode(list_tensors(source), blueprint.raw_config, source.name)
-    weights = {name: tensor for name, tensor in stored.items() if name not in scales}
+    stored = decode(list_tensors(source), blueprint.raw_config, source)
+    stored.check_scales_are_used(source.name)
+    weights = stored.weights
     if blueprint.model.config.mixture:
         weights = with_experts_stacked(weights, blueprint.family.respellings, source.name)
     model = _tied_as_stored(blueprint, weights)
     tensors = _match(weights, blueprint.family, model, source.name)
-    return Pretrained(source, blueprint.raw_config, blueprint.family, model, tensors)
+    raw, family = blueprint.raw_config, blueprint.family
+    return Pretrained(source, raw, family, model, tensors, stored.settings, stored.activation_scales)
 
 
 def open_pretrained(name: str) -> Pretrained:
@@ -184,7 +188,7 @@ def _match(
         found = [stored[key] for key in names if key in stored]
         if not found:
             raise InputError(f"{name} lacks {tensor_name(family, path)}, which its {settings} calls for.")
-        (tensor, *copies), packing = found, packing_of(family, path)
+        (tensor, *copies), packing = found, packing_of(family, path).of(found[0])
         if tensor.dtype not in DTYPES and not tensor.is_decoded:
             raise InputError(f"{name}: {tensor.name} is {tensor.dtype}. Use {', '.join(DTYPES)} or FP8 weights.")
         if tensor.shape != (implied := packing.stored_shape(expected.shape)):
@@ -193,6 +197,13 @@ def _match(
             raise InputError(f"{name} holds {tensor.name} again as {differing[0]}, yet they differ. Remove one.")
         left -= set(names)
         matched[path] = as_held(tensor, packing, expected.shape, model.config.heads)
+    left -= {key for key in left if _is_idle_bias(key, stored)}
     if left:
         raise InputError(f"{name} holds {min(left)}, for which the model in its {settings} has no place.")
     return matched
+
+
+def _is_idle_bias(name: str, stored: dict[str, Tensor]) -> bool:
+    """AutoGPTQ gave every layer a bias, of zeros where the model has none."""
+    weight = stored.get(name.removesuffix("bias") + "weight")
+    return bool(weight and weight.is_decoded and stored[name].dtype in DTYPES and not stored[name].read().any())

@@ -13,6 +13,7 @@ from precision_lab.evaluation.weight_errors import HeldAgainst, twins
 from precision_lab.models.gguf.padding import padded_like
 from precision_lab.models.gguf.vocabulary import ordinary_tokens
 from precision_lab.models.pretrained import Blueprint, Pretrained, open_config, open_weights
+from precision_lab.models.shipped import as_shipped
 from precision_lab.models.staged import Architecture, count_parameters, weights_of
 from precision_lab.numerics.regime import Regime
 from precision_lab.studies.inputs import Inputs
@@ -70,7 +71,7 @@ def open_candidate(keys: CandidateKeys, inputs: Inputs) -> Opened:
     if difference := _difference(original.model, blueprint.model) or _other_tokens(blueprint, inputs):
         raise InputError(f"{keys.model} is no checkpoint of {original.source.name}: {difference}.")
     pretrained = blueprint if isinstance(blueprint, Pretrained) else open_weights(blueprint)
-    return Opened(keys.label, HeldAgainst(pretrained, original), keys.regime, pretrained)
+    return Opened(keys.label, HeldAgainst(as_shipped(pretrained), original), keys.regime, pretrained)
 
 
 def _difference(original: Architecture, other: Architecture) -> str | None:

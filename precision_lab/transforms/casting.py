@@ -23,6 +23,7 @@ from precision_lab.numerics.rounding import emulate_cast
 from precision_lab.numerics.sites import Site
 from precision_lab.transforms import cpu_forms, tiles
 from precision_lab.transforms.accumulators import Accumulator
+from precision_lab.transforms.markers import EXACT
 from precision_lab.transforms.primitives import CONSTANT, KERNEL_INPUT, Kind, Origin
 from precision_lab.transforms.products import multiply, multiply_scaled, sparing_memory
 from precision_lab.transforms.scaling import Operands, cached_operand, operands_of, stored
@@ -31,7 +32,7 @@ from precision_lab.transforms.walker import Operation, Value, are_constant
 
 class Treatment(enum.Enum):
     CHOSEN = "chosen"  # runs in the format that the regime gives its site
-    CONSTANT = "constant"  # reads no data, so it is computed exactly and rounded where it is used
+    CONSTANT = "constant"  # reads no data or is marked exact, so it is computed so and rounded where it is used
     MOVED = "moved"  # rounds nothing
     AS_WRITTEN = "as written"  # its author cast it to a narrow type
     UNCOVERED = "uncovered"  # complex, or not on the allow-list, so it keeps its traced types
@@ -51,6 +52,8 @@ def treatment(op: Operation, operands: Sequence[Value]) -> Treatment:
         return Treatment.AS_WRITTEN
     if is_move:
         return Treatment.MOVED
+    if EXACT in op.site.roles:
+        return Treatment.CONSTANT
     is_constant = op.kind not in (Kind.MATMUL, Kind.EDGE) and are_constant(operands)
     return Treatment.CONSTANT if is_constant and "positions" not in op.site.roles else Treatment.CHOSEN
 

@@ -13,6 +13,7 @@ _ROLE_MARK = "@"
 _ROOT_MARK = "^"
 _KERNEL_MARK = "#kernel"
 _EQUINOX_CLASS = "eqx.nn."  # its layers name themselves so, which is of use only where their paths are unknown
+EXACT = "exact"  # a role that no rule can name
 
 # How the innermost scope of an unmarked model gives away its role: `LayerNorm_0`, `ln_f`, `rotary_emb`.
 _ROLE_BY_NAME = {
@@ -45,6 +46,11 @@ def as_cached(x: jax.Array) -> jax.Array:
     """Marks keys or values [batch, time, …] as what a KV cache holds, whether or not this pass fills one."""
     with scope("kv", role="kv_cache"):
         return checkpoint_name(x, "kv_cache")
+
+
+def exactly() -> contextlib.AbstractContextManager[None]:
+    """Every regime computes what is traced inside it in at least FP32, and rounds the result where it is used."""
+    return jax.named_scope(_ROLE_MARK + EXACT)
 
 
 def scope_from_root(path: str) -> contextlib.AbstractContextManager[None]:

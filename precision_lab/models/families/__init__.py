@@ -7,7 +7,7 @@ from precision_lab.errors import InputError
 from precision_lab.models.config import DecoderConfig
 from precision_lab.models.families import gemma3, gpt2, llama, mixtures, neox, t5
 from precision_lab.models.families.base import Family, check_common, ignore
-from precision_lab.models.weights.formats import check_quantization
+from precision_lab.models.weights.settings import check_settings, stated_settings
 
 # By `model_type`. SmolLM2 is a `llama`, Pythia a `gpt_neox` and Flan-T5 a `t5`.
 FAMILIES = {
@@ -35,7 +35,7 @@ def read_config(raw: dict[str, Any], model: str) -> tuple[Family, DecoderConfig]
         )
     family = FAMILIES[kind]
     try:
-        check_quantization(raw)
+        check_settings(stated_settings(raw))
         check_common(raw)
         ignore(raw, "auto_map", "rope_interleaved")
         config = family.translate(raw)

@@ -1,10 +1,11 @@
 """Weights that a checkpoint stores otherwise than the model holds them: transposed, or fused with others."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from precision_lab.models.weights.codes import Quantized
 from precision_lab.models.weights.tensors import Tensor
 
 
@@ -16,6 +17,10 @@ class Packing:
     part: int = 0
     parts: int = 1
     by_head: bool = False
+
+    def of(self, stored: Tensor) -> "Packing":
+        """GPTQ, AWQ and bitsandbytes turn a transposed layer into a plain one before they quantise it."""
+        return replace(self, transposed=False) if isinstance(stored, Quantized) and stored.is_outputs_first else self
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         fused = (shape[0] * self.parts, *shape[1:])

@@ -25,6 +25,7 @@ FLOATS = DTYPES | {
     "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
+_READABLE = FLOATS | {"U8": np.dtype("u1"), "I8": np.dtype("i1"), "I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -49,14 +50,14 @@ class Tensor:
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Rows `start` to `stop`, in the stored dtype. They are copied: mapped pages would stay resident."""
-        dtype, row = FLOATS[self.dtype], math.prod(self.shape[1:])
+        dtype, row = _READABLE[self.dtype], math.prod(self.shape[1:])
         rows = (self.shape[0] if stop is None else stop) - start
         values = np.fromfile(self.path, dtype, rows * row, offset=self.offset + start * row * dtype.itemsize)
         return values.reshape(rows, *self.shape[1:])
 
     def chunks(self, size: int = 2**21) -> Iterator[np.ndarray]:
         """The elements as they lie in the file, `size` at a time."""
-        dtype, count = FLOATS[self.dtype], math.prod(self.shape)
+        dtype, count = _READABLE[self.dtype], math.prod(self.shape)
         for start in range(0, count, size):
             yield np.fromfile(self.path, dtype, min(size, count - start), offset=self.offset + start * dtype.itemsize)
 

@@ -4,13 +4,14 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.ranking import worst
+from precision_lab.models.weights.tensors import DTYPES
 from precision_lab.numerics.formats import BY_NAME, get_format
 from precision_lab.report.tables import Cells, by_column
 
 _LEFT_OUT = {
     "buffer": "buffers",
     "copy": "copies of a tied weight",
-    "scale": "scales",
+    "scale": "scales, zero points or indices",
     "other": "integers or packed values",
 }
 
@@ -26,8 +27,9 @@ def findings(
     if not weights.elements.sum():
         return ["There is no float weight to cast.", *_left_out(headers)]
     sentences = [_stored(weights, raw_config), *_left_out(headers)]
-    if weights.dtype.str.startswith("F8").any():
-        sentences.append("FP8 weights are counted with their scales applied.")
+    if len(quantized := weights[~weights.dtype.isin(["F64", *DTYPES])]):
+        bits = 8 * quantized.stored_bytes.sum() / max(quantized.elements.sum(), 1)
+        sentences.append(f"Quantised weights are counted with their scales applied, and take {bits:.3g} bits each.")
     if count := summary.nonfinite[0]:
         sentences.append(f"{count:,} are already NaN or infinite, most of them in {_worst(tensors, 'nonfinite')}.")
     sentences += [_about(row, tensors[tensors.format == row.format]) for row in summary.itertuples()]
@@ -63,9 +65,9 @@ def _column(row: Any) -> Cells:
 def _stored(weights: pd.DataFrame, raw_config: Mapping[str, Any]) -> str:
     by_dtype = weights.groupby("dtype").elements.sum().sort_values(ascending=False)
     shares = ", ".join(f"{count:,} in {dtype}" for dtype, count in by_dtype.items())
-    sentence = f"The weights take {in_bytes(weights['bytes'].sum())} as stored: {shares}."
+    sentence = f"The weights take {in_bytes(weights.stored_bytes.sum())} as stored: {shares}."
     claimed = str(raw_config.get("dtype") or raw_config.get("torch_dtype"))
-    if claimed in BY_NAME and BY_NAME[claimed] != BY_NAME.get(str(by_dtype.index[0]).lower()):
+    if claimed in BY_NAME and by_dtype.index[0] in ("F64", *DTYPES) and BY_NAME[claimed] != BY_NAME.get(str(by_dtype.index[0]).lower()):
         sentence += f" Its config.json says {claimed}."
     return sentence
 

@@ -36,10 +36,10 @@ def run(config: Config, context: Context) -> Outcome:
 
 def _headers(inventory: Inventory) -> pd.DataFrame:
     rows = [
-        (name, inventory.kinds[name], tensor.dtype, str(list(tensor.shape)), math.prod(tensor.shape), tensor.bytes)
-        for name, tensor in sorted(inventory.tensors.items())
+        (name, inventory.kinds[name], t.dtype, str(list(t.shape)), math.prod(t.shape), t.bytes, t.stored_bytes)
+        for name, t in sorted(inventory.tensors.items())
     ]
-    return pd.DataFrame(rows, columns=["tensor", "kind", "dtype", "shape", "elements", "bytes"])
+    return pd.DataFrame(rows, columns=["tensor", "kind", "dtype", "shape", "elements", "bytes", "stored_bytes"])
 
 
 def _count(inventory: Inventory, formats: Sequence[Format], progress: Progress) -> pd.DataFrame:

@@ -1,0 +1,202 @@
+"""A checkpoint as its own files say it runs: with its activations and its KV cache quantised too."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from precision_lab.errors import InputError
+from precision_lab.models.pretrained import Pretrained
+from precision_lab.models.staged import Head, Stage, StagedModel, Stream, Weight, Weights
+from precision_lab.models.weights.schemes import Schemes
+from precision_lab.models.weights.tensors import DTYPES, Tensor
+from precision_lab.numerics.serving import Scheme
+from precision_lab.transforms.markers import exactly
+from precision_lab.transforms.primitives import Kind
+from precision_lab.transforms.walker import Operation, Value, Walker
+
+# What the files call each argument of `Scheme.round_trip`, where `{}` is input, k or v.
+_STORED_AS = {
+    "scale": ("{}_scale", "activation_scale", "kv_scale"),
+    "zero_point": ("{}_zero_point",),
+    "global_scale": ("{}_global_scale",),
+}
+
+
+class Point(NamedTuple):
+    """Where a stage quantises: a linear layer's `input`, or the cache's `k` or `v`."""
+
+    scope: str  # within the stage
+    operand: str
+
+    def key(self, argument: str) -> str:
+        return f"{self.scope}.{self.operand}_{argument}"
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """`pretrained`, whose stages take stored scales as further weights.
+
+    Those are read as the bits of their float32 values, which no regime takes for parameters and rounds.
+    """
+
+    pretrained: Pretrained
+    stages: Sequence[Stage]
+    scales: Mapping[str, np.ndarray]  # by path
+
+    @property
+    def head(self) -> Head:
+        return self.pretrained.head
+
+    def module_name(self, scope: str) -> str | None:
+        return self.pretrained.module_name(scope)
+
+    def read(self, weight: Weight, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
+        if weight.path in self.scales:
+            return self.scales[weight.path].view(np.int32)[rows]
+        return self.pretrained.read(weight, rows)
+
+
+def as_shipped(pretrained: Pretrained) -> StagedModel:
+    """`pretrained` itself, if its settings ask for no more than its stored weights."""
+    stages, scales = [], {}
+    for stage, schemes, stored in _requests(pretrained):
+        weights = {key: Weight(f"{stage.scope}.{key}", x.shape) for key, x in stored.items()}
+        scales |= {weights[key].path: x for key, x in stored.items()}
+        plain, frugal = (f and _Quantizing(f, tuple(schemes.items())) for f in (stage.apply, stage.apply_in_less_memory))
+        changed = replace(stage, apply=plain, apply_in_less_memory=frugal, weights={**stage.weights, **weights})
+        stages.append(changed if schemes else stage)
+    return pretrained if stages == list(pretrained.stages) else Shipped(pretrained, stages, scales)
+
+
+def describe_shipped(pretrained: Pretrained) -> str:
+    """What is quantised besides the weights, as in `FP8 activations, FP8 KV cache`. Empty if nothing is."""
+    found = {(point.operand == "input", str(own)) for _, at, _ in _requests(pretrained) for point, own in at.items()}
+    names = {kind: " and ".join(sorted(name for is_input, name in found if is_input == kind)) for kind in (True, False)}
+    return ", ".join(f"{own} {'activations' if is_input else 'KV cache'}" for is_input, own in names.items() if own)
+
+
+@dataclass(frozen=True)
+class _Quantizing:
+    """A stage's function, walked so that it quantises at each point. It is equal for like layers."""
+
+    apply: Callable[[Weights, Stream], Stream]
+    schemes: tuple[tuple[Point, Scheme], ...]
+
+    def __call__(self, weights: Weights, stream: Stream) -> Stream:
+        waiting, cached = dict(self.schemes), itertools.cycle("kv")
+
+        def handle(op: Operation, operands: Sequence[Value]) -> list[Any]:
+            arrays = op.as_traced([value.array for value in operands])
+            operand = next(cached) if op.kind is Kind.STORE else "input" if op.kind is Kind.MATMUL else ""
+            if scheme := waiting.pop(point := Point(op.site.scope, operand), None):
+                with exactly():
+                    stored = {name: weights[point.key(name)] for name in _STORED_AS if point.key(name) in weights}
+                    spread = {name: _spread(bits.view(jnp.float32), *arrays) for name, bits in stored.items()}
+                    arrays[0] = scheme.round_trip(arrays[0], **spread)
+            return op.bind(arrays)
+
+        stream = Walker(handle).call(self.apply, weights, stream)
+        assert not waiting, f"no operation at {list(waiting)}"
+        return stream
+
+
+def _spread(stored: Any, x: Any, weight: Any = None, sizes: Any = None) -> Any:
+    """One for the tensor, for each head of a cache, or for each expert, whose rows of `x` are so many."""
+    if sizes is None:
+        return stored[:, None]
+    experts = (jnp.arange(x.shape[1])[:, None] >= sizes.cumsum(-1)[:, None, :]).sum(-1)
+    return stored[jnp.minimum(experts, len(stored) - 1)][..., None]
+
+
+def _requests(pretrained: Pretrained) -> Iterator[tuple[Stage, dict[Point, Scheme], dict[str, np.ndarray]]]:
+    """Each stage, with what it is to quantise, and with the stored scales for that by their keys."""
+    try:
+        schemes = Schemes(pretrained.quantization)
+        if _of_input(pretrained, pretrained.head.weight, schemes):
+            raise InputError("quantising the head's input is not implemented.")
+        for stage in pretrained.stages:
+            points = [*_inputs(pretrained, stage, schemes), *_cache(pretrained, stage, schemes)]
+            stored = {point.key(name): x for point, _, own in points for name, x in own.items()}
+            yield stage, {point: scheme for point, scheme, _ in points}, stored
+    except InputError as error:
+        raise InputError(
+            f"{pretrained.source.name}, quantization_config: {error} As model=, its weights alone are used."
+        ) from None
+
+
+_Request = tuple[Point, Scheme, dict[str, np.ndarray]]
+
+
+def _inputs(pretrained: Pretrained, stage: Stage, schemes: Schemes) -> Iterator[_Request]:
+    for key, weight in stage.weights.items():
+        if weight.role not in ("embedding", "other") and (scheme := _of_input(pretrained, weight, schemes)):
+            modules = list(dict.fromkeys(map(_module, _layers(pretrained, weight))))
+            sizes = {1, weight.shape[0] if len(weight.shape) == 3 and len(modules) == 1 else 1}
+            found = [_stored(pretrained, scheme, [module], "input", sizes) for module in modules]
+            stored = {name: np.concatenate([own[name] for own in found]) for name in found[0]}
+            yield Point(key.rpartition(".")[0], "input"), scheme, stored
+
+
+def _of_input(pretrained: Pretrained, weight: Weight, schemes: Schemes) -> Scheme | None:
+    layers, usual = _layers(pretrained, weight), pretrained.module_name(weight.scope) or ""
+    found = {
+        schemes.of_input([_module(layer), usual.replace("*", str(i))], is_quantized=layer.dtype not in DTYPES)
+        for i, layer in enumerate(layers)
+    }
+    if len(found) > 1 or (len(weight.shape) == 3 and any(s and s.scale != "stored" and s.group == "window" for s in found)):
+        raise InputError(f"{usual} has experts whose inputs are not all quantised alike by token, as is implemented.")
+    return found.pop()
+
+
+def _cache(pretrained: Pretrained, stage: Stage, schemes: Schemes) -> Iterator[_Request]:
+    if not stage.cache_shape:
+        return
+    layers = {operand: _module(pretrained.tensors[stage.weights[f"attention.{operand}.weight"].path]) for operand in "kv"}
+    attention = layers["k"].rpartition(".")[0]
+    if not (scheme := schemes.of_cache(attention)):
+        return
+    if stage.cross_scopes:
+        raise InputError("a quantised KV cache in a model with an encoder is not implemented.")
+    for operand, layer in layers.items():
+        stored = _stored(pretrained, scheme, [attention, layer], operand, {1, stage.cache_shape[0]})
+        yield Point("attention.kv", operand), scheme, stored
+
+
+def _stored(
+    pretrained: Pretrained, scheme: Scheme, modules: Sequence[str], operand: str, sizes: set[int]
+) -> dict[str, np.ndarray]:
+    """The arguments that `scheme` takes from the file, where any of `modules` may hold them."""
+    is_modelopt = pretrained.quantization["quant_method"] == "modelopt"
+
+    def read(argument: str) -> np.ndarray:
+        names = [f"{m}{joint}{each.format(operand)}" for each in _STORED_AS[argument] for m in modules for joint in "._"]
+        tensor = next(filter(None, map(pretrained.activation_scales.get, names)), None)
+        if tensor is None and is_modelopt and operand != "input":  # its plain cast of the cache has no scale
+            return np.ones(1, np.float32)
+        if tensor is None:
+            raise InputError(f"it calls for {names[0]}, which the weights lack.")
+        if (size := int(np.prod(tensor.shape))) not in sizes or tensor.dtype not in (*DTYPES, "I8", "I32"):
+            raise InputError(f"{tensor.name} is {tensor.dtype} {list(tensor.shape)}, where one number is called for.")
+        values = replace(tensor, shape=(size,)).read().astype(np.float32)
+        if argument != "zero_point" and not (np.isfinite(values) & (values > 0)).all():
+            raise InputError(f"{tensor.name} holds {values.min()}, which is no scale. Calibrate the model again.")
+        return values
+
+    if scheme.scale == "e4m3":
+        return {"global_scale": 1 / read("scale") if is_modelopt else read("global_scale")}
+    arguments = ["scale", *["zero_point"] * (not scheme.is_symmetric)] if scheme.scale == "stored" else []
+    return {argument: read(argument) for argument in arguments}
+
+
+def _layers(pretrained: Pretrained, weight: Weight) -> Sequence[Tensor]:
+    """The weight as the files hold it, which may be a tensor for each expert."""
+    tensor = pretrained.tensors[weight.path]
+    return getattr(tensor, "experts", [tensor])
+
+
+def _module(tensor: Tensor) -> str:
+    return tensor.name.removesuffix(".weight")
