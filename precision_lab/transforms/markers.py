@@ -42,6 +42,11 @@ def scope(name: str = "", *, role: str | None = None, kernel: bool = False) -> I
         yield
 
 
+def own_kernel(name: str) -> contextlib.AbstractContextManager[None]:
+    """`scope(kernel=True)` for one of several kernels in the same scope, which only their names tell apart."""
+    return jax.named_scope(_KERNEL_MARK + name)
+
+
 def as_cached(x: jax.Array) -> jax.Array:
     """Marks keys or values [batch, time, …] as what a KV cache holds, whether or not this pass fills one."""
     with scope("kv", role="kv_cache"):
@@ -66,7 +71,7 @@ def descend(outer: Site, name_stack: str) -> Site:
             roles = (part[1:], *(role for role in roles if role != part[1:]))
         elif part.startswith(_ROOT_MARK):
             path, is_rooted = part[1:], True
-        elif part != _KERNEL_MARK and not (is_rooted and part.startswith(_EQUINOX_CLASS)):
+        elif not part.startswith(_KERNEL_MARK) and not (is_rooted and part.startswith(_EQUINOX_CLASS)):
             path = join_scopes(path, part)
     return Site(path, roles)
 
@@ -74,8 +79,8 @@ def descend(outer: Site, name_stack: str) -> Site:
 def kernel_marked(name_stack: str) -> tuple[str, ...]:
     """The path to the kernel that a name stack lies in: one that is marked so, or a linear layer or an activation."""
     parts = _parts(name_stack)
-    for marks in ([_KERNEL_MARK], [_ROLE_MARK + "linear", _ROLE_MARK + "activation"]):
-        if places := [i for i, part in enumerate(parts) if part in marks]:
+    for marks in (_KERNEL_MARK, (_ROLE_MARK + "linear", _ROLE_MARK + "activation")):
+        if places := [i for i, part in enumerate(parts) if part.startswith(marks)]:
             return tuple(parts[: places[0] + 1])
     return ()
 

@@ -1,0 +1,140 @@
+"""From a PyTorch module and a call of it to a `Graph`, through `torch.export`."""
+
+import collections
+import copy
+import operator
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import torch
+
+from precision_lab.errors import InputError
+from precision_lab.models.pytorch.aten import operation_for
+from precision_lab.models.pytorch.graph import Graph, Node, Ref, refusal
+from precision_lab.models.pytorch.roles import with_roles
+from precision_lab.models.pytorch.tensors import as_plain, dtype_of, map_tensors, spec_of, tensors_in
+
+_PLACEMENT = ("device", "layout", "memory_format", "pin_memory", "non_blocking")
+
+
+class Flat(torch.nn.Module):
+    """One call of `module`, or `call(module, …)`, as a function from its tensors alone to plain containers."""
+
+    def __init__(
+        self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], call: Callable[..., Any]
+    ) -> None:
+        super().__init__()
+        self.module = module
+        self.template = lambda: (call, tuple(args), dict(kwargs))  # where export does not take it for the state
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        (call, *inputs), given = self.template(), iter(tensors)
+        args, kwargs = map_tensors(lambda _: next(given), inputs)
+        return as_plain(call(self.module, *args, **kwargs))
+
+
+def export(
+    module: torch.nn.Module,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    call: Callable[..., Any] = operator.call,
+) -> Graph:
+    """The graph of `call(module, *args, **kwargs)` at these shapes. No value is read, so the meta device will do."""
+    flat = Flat(module, args, kwargs or {}, call)
+    tensors = [
+        tensor.detach().clone() for tensor in tensors_in((args, kwargs))
+    ]  # one that is given twice is two inputs
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.export.export(flat, tuple(tensors), strict=False)
+            program = program.run_decompositions(_decompositions())
+    except Exception as error:
+        raise _not_exported(module, error) from error
+    leaves = {path: leaf for path, leaf in module.named_modules(remove_duplicate=False) if not any(leaf.children())}
+    classes = {path: [cls.__name__ for cls in type(leaf).__mro__] for path, leaf in leaves.items()}
+    head = getattr(module, "get_output_embeddings", lambda: None)()
+    heads = [path for path, leaf in leaves.items() if leaf is head or re.fullmatch(r"(.*\.)?(lm_)?head", path)]
+    return with_roles(_graph_of(program, flat), classes, heads)
+
+
+def copy_of(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Module:
+    """A twin that holds `convert` of each tensor. Its parameters share memory with any that `convert` leaves alone."""
+    twins = {id(p): torch.nn.Parameter(convert(p.detach()), p.requires_grad) for p in module.parameters()}
+    for part in module.modules():
+        for tensor in tensors_in(vars(part)):
+            if id(tensor) not in twins:
+                twins[id(tensor)] = convert(tensor.detach()).clone()
+    return copy.deepcopy(module, twins)
+
+
+def _decompositions() -> dict[Any, Any]:
+    table = torch.export.default_decompositions().materialize()
+    return {op: decompose for op, decompose in table.items() if not operation_for(_name_of(op))}
+
+
+def _name_of(target: Any) -> str:
+    return "getitem" if target is operator.getitem else str(target).removeprefix("aten.")
+
+
+def _graph_of(program: torch.export.ExportedProgram, flat: Flat) -> Graph:
+    signature, held = program.graph_signature, program.state_dict | program.constants
+    paths = {**signature.inputs_to_buffers, **signature.inputs_to_lifted_tensor_constants}
+    names = {name: path.removeprefix("module.") for name, path in paths.items()}
+    buffers = {names[name]: held[path] for name, path in paths.items()}
+    parameters = dict(flat.module.named_parameters())
+    first = {id(parameter): path for path, parameter in parameters.items()}
+    names |= {name: first[id(flat.get_parameter(path))] for name, path in signature.inputs_to_parameters.items()}
+
+    def refer(name: str) -> Ref:
+        return Ref(names.get(name, f"%{name}"))
+
+    by_name = {node.name: node for node in program.graph.nodes}
+    calls = [by_name[name] for name in _needed(by_name, signature.user_outputs) if by_name[name].op == "call_function"]
+    kernels = _kernels(calls)
+    nodes = tuple(_node(call, refer, kernels.get(call, "")) for call in calls)
+    inputs = {refer(name).name: spec_of(by_name[name].meta["val"]) for name in signature.user_inputs}
+    outputs = program.call_spec.out_spec.unflatten([name and refer(name) for name in signature.user_outputs])
+    return Graph(nodes, inputs, parameters, buffers, outputs)
+
+
+def _needed(nodes: Mapping[str, torch.fx.Node], outputs: Sequence[str]) -> list[str]:
+    """Those that the outputs are computed from, which leaves out assertions and updates of buffers."""
+    needed = set(outputs)
+    for name, node in reversed(list(nodes.items())):
+        if name in needed:
+            needed.update(read.name for read in node.all_input_nodes)
+    return [name for name in nodes if name in needed]
+
+
+def _kernels(calls: Sequence[torch.fx.Node]) -> dict[torch.fx.Node, str]:
+    """A name for the nodes that come of decomposing one operation, where several of them compute."""
+    parts = collections.defaultdict(list)
+    for call in calls:
+        operation = operation_for(_name_of(call.target))
+        if operation and not operation.only_moves and (origins := call.meta.get("from_node")):
+            parts[origins[0].name].append(call)
+    return {call: f"%{name}" for name, group in parts.items() if len(group) > 1 for call in group}
+
+
+def _node(call: torch.fx.Node, refer: Callable[[str], Ref], kernel: str) -> Node:
+    def plain(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return tuple(map(plain, x))
+        return refer(x.name) if isinstance(x, torch.fx.Node) else dtype_of(x) if isinstance(x, torch.dtype) else x
+
+    path, _ = list((call.meta.get("nn_module_stack") or {"": ("", "")}).values())[-1]
+    kwargs = tuple((key, plain(x)) for key, x in call.kwargs.items() if key not in _PLACEMENT)
+    scope = path.removeprefix("module").removeprefix(".")
+    node = Node(refer(call.name).name, _name_of(call.target), plain(call.args), kwargs, None, scope, (), kernel)
+    if not operation_for(node.op):
+        raise refusal(node, str(call.target))
+    result = call.meta["val"]
+    results = tuple(result) if isinstance(result, list | tuple) else result
+    return Node(**vars(node) | {"result": jax.tree.map(spec_of, results)})
+
+
+def _not_exported(module: torch.nn.Module, error: Exception) -> InputError:
+    return InputError(f"torch.export cannot trace {type(module).__name__}: {str(error).strip().splitlines()[0]}")

@@ -1,0 +1,108 @@
+"""An exported module as plain, hashable values, and the interpreter that runs it in JAX."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from precision_lab.errors import InputError
+from precision_lab.models.pytorch.aten import Unsupported, operation_for
+from precision_lab.numerics.dtypes import is_narrow_float
+from precision_lab.transforms.markers import own_kernel, scope
+
+
+@dataclass(frozen=True)
+class Ref:
+    """Stands, among a node's arguments, for an input, a weight or an earlier node's result."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Node:
+    """One ATen operation, such as `add.Tensor`."""
+
+    name: str
+    op: str
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    result: Any  # a ShapeDtypeStruct in PyTorch's dtype, or a tuple of them
+    scope: str = ""  # the path of the module that ran it
+    roles: tuple[str, ...] = ()  # outermost first
+    kernel: str = ""  # shared by the nodes into which one of PyTorch's kernels was decomposed
+
+    @property
+    def reads(self) -> list[str]:
+        return [leaf.name for leaf in jax.tree.leaves((self.args, self.kwargs)) if isinstance(leaf, Ref)]
+
+    @property
+    def place(self) -> str:
+        return f"the module {self.scope}" if self.scope else "the top module"
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes refer to `inputs`, `parameters` and `buffers` by their names. Those of the last two are dotted paths."""
+
+    nodes: tuple[Node, ...]
+    inputs: Mapping[str, jax.ShapeDtypeStruct]  # in the order of the call's tensors
+    parameters: Mapping[str, Any]  # PyTorch's tensors. Tied ones come once, under their first path
+    buffers: Mapping[str, Any]  # and any other tensor that the module holds or spells out
+    outputs: Any  # dicts, lists and tuples of `Ref`s
+
+
+def run(nodes: Iterable[Node], values: Mapping[str, Any], *, within: str = "") -> dict[str, Any]:
+    """`values`, and the result of each of `nodes`. Scopes are given from the module `within`, where they lie in it."""
+    values = dict(values)
+    for node in nodes:
+        args, kwargs = fill((node.args, dict(node.kwargs)), values)
+        path = f"{node.scope}.".removeprefix(f"{within}.").removesuffix(".")
+        with scope(path), contextlib.ExitStack() as stack:
+            for role in node.roles:
+                stack.enter_context(scope(role=role))
+            values[node.name] = _evaluate(node, args, kwargs)
+    return values
+
+
+def fill(tree: Any, values: Mapping[str, Any]) -> Any:
+    return jax.tree.map(lambda leaf: values[leaf.name] if isinstance(leaf, Ref) else leaf, tree)
+
+
+def refusal(node: Node, what: str) -> InputError:
+    return InputError(
+        f"The PyTorch bridge does not cover {what}, in {node.place}. "
+        "Write that step with other operations, or pass a submodule that leaves it out."
+    )
+
+
+def _evaluate(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not (operation := operation_for(node.op)):
+        raise refusal(node, f"aten.{node.op}")
+    # PyTorch takes a scalar operand in FP32. And a role alone would make one kernel of all the nodes that have it.
+    is_kernel = operation.is_kernel or node.kernel or (operation.takes_scalars and float in map(type, args))
+    with own_kernel(node.kernel or node.name) if is_kernel or node.roles else contextlib.nullcontext():
+        if is_kernel:
+            args = jax.tree.map(lambda x: x.astype(np.float32) if _is_narrow(x) else x, args)
+        try:
+            result = operation.apply(*[node.result] * operation.takes_result, *args, **kwargs)
+        except Unsupported as error:
+            raise refusal(node, f"aten.{node.op} with {error}") from None
+        if isinstance(node.result, tuple):
+            return tuple(map(_as_declared, result, node.result))
+        return _as_declared(result, node.result)
+
+
+def _is_narrow(x: Any) -> bool:
+    return hasattr(x, "dtype") and hasattr(x, "shape") and is_narrow_float(x)
+
+
+def _as_declared(x: Any, declared: Any) -> Any:
+    """An operation may leave out, as None, a result that only PyTorch's backward pass reads."""
+    if x is None:
+        return None
+    assert jnp.shape(x) == declared.shape, f"{jnp.shape(x)} for {declared}"
+    return jnp.asarray(x, jax.dtypes.canonicalize_dtype(declared.dtype))

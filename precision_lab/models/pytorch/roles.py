@@ -1,0 +1,106 @@
+"""The roles of a graph's nodes, from their operations, their modules' classes and the flow of data between them."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from precision_lab.models.pytorch.aten import operation_for
+from precision_lab.models.pytorch.graph import Graph, Node
+from precision_lab.numerics.dtypes import is_float
+
+# For modules that hold no others, by the name of their class or of one of its bases.
+_BY_CLASS = {
+    "norm": re.compile(r".*Norm(\dd|Gated)?"),
+    "activation": re.compile(r".*(Activation|ELU|ReLU|SiLU|Swish|Mish|GELUTanh)"),
+    "loss": re.compile(r".*Loss"),
+}
+_POSITIONAL = re.compile(r".*(Rotary|Sinusoid|Timesteps).*")
+_PRODUCTS = ("matmul", "bmm", "baddbmm", "mm", "addmm", "linear", "convolution", "scaled_dot_product_attention")
+
+
+def with_roles(graph: Graph, classes: Mapping[str, Sequence[str]], heads: Sequence[str]) -> Graph:
+    """`classes` names those of each module that holds no others, and `heads` the modules that give logits."""
+    flow = _Flow(graph)
+    positions, scores = _positions(flow, classes), set(_scores(flow))
+
+    def roles(node: Node) -> tuple[str, ...]:
+        if node.name in positions:
+            return ("positions",)
+        names, operation = classes.get(node.scope, ()), operation_for(node.op)
+        found = [role for role, pattern in _BY_CLASS.items() if any(map(pattern.fullmatch, names))]
+        found += [*node.roles, *filter(None, [operation and operation.role]), *["head"] * (node.scope in heads)]
+        found += ["scores"] * (node.name in scores) + ["residual"] * _is_residual(flow, node)
+        return tuple(dict.fromkeys(found))
+
+    return dataclasses.replace(graph, nodes=tuple(dataclasses.replace(n, roles=roles(n)) for n in graph.nodes))
+
+
+class _Flow:
+    """What each value is computed from, as a set of bits."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes = {node.name: node for node in graph.nodes}
+        self.bit = {
+            name: 1 << i for i, name in enumerate([*graph.inputs, *graph.parameters, *graph.buffers, *self.nodes])
+        }
+        self.sources = dict(self.bit)
+        for node in graph.nodes:
+            for name in node.reads:
+                self.sources[node.name] |= self.sources[name]
+        self.parameters = sum(self.bit[name] for name in graph.parameters)
+        self.float_inputs = sum(self.bit[name] for name, spec in graph.inputs.items() if is_float(spec))
+        self.products = sum(self.bit[node.name] for node in graph.nodes if _kind(node) in _PRODUCTS)
+
+    def read_by(self, node: Node) -> list[Node]:
+        return [self.nodes[name] for name in node.reads if name in self.nodes]
+
+    def upstream(self, node: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
+        """The nodes that `node` reads, and so on through each that `passes`."""
+        waiting, seen = self.read_by(node), set()
+        while waiting:
+            if (found := waiting.pop()).name not in seen:
+                seen.add(found.name)
+                yield found
+                waiting += self.read_by(found) if passes(found) else []
+
+
+def _positions(flow: _Flow, classes: Mapping[str, Sequence[str]]) -> set[str]:
+    """Sines and cosines of what is neither learnt nor data, and the arithmetic of that kind in their module."""
+
+    def is_given(node: Node) -> bool:
+        is_positional = any(map(_POSITIONAL.fullmatch, classes.get(node.scope, ())))
+        return not flow.sources[node.name] & (flow.parameters | flow.float_inputs * (not is_positional))
+
+    waves = [node for node in flow.nodes.values() if _kind(node) in ("sin", "cos") and is_given(node)]
+    found = {node.name for wave in waves for node in [wave, *flow.upstream(wave, is_given)] if is_given(node)}
+    for node in flow.nodes.values():
+        if is_given(node) and any(read.name in found and read.scope == node.scope for read in flow.read_by(node)):
+            found.add(node.name)
+    return found
+
+
+def _scores(flow: _Flow) -> Iterator[str]:
+    """In attention that is written out: the product of queries and keys, and its scaling and bias."""
+    for softmax in flow.nodes.values():
+        if _kind(softmax) not in ("softmax", "_softmax"):
+            continue
+
+        def leads_on(node: Node, scope: str = softmax.scope) -> bool:
+            return node.scope == scope and _kind(node) not in _PRODUCTS
+
+        before = [node for node in flow.upstream(softmax, leads_on) if node.scope == softmax.scope]
+        products = sum(flow.bit[node.name] for node in before if _kind(node) in ("matmul", "bmm", "baddbmm"))
+        arithmetic = [node for node in before if _kind(node) in ("matmul", "bmm", "baddbmm", "mul", "div", "add")]
+        yield from (node.name for node in arithmetic if flow.sources[node.name] & products)
+
+
+def _is_residual(flow: _Flow, node: Node) -> bool:
+    """Whether it is `x + f(x)`, with a product in `f`."""
+    if _kind(node) != "add" or len(terms := flow.read_by(node)) != 2 or terms[0].result != terms[1].result:
+        return False
+    x, update = sorted((flow.sources[term.name] for term in terms), key=int.bit_length)
+    return not x & ~update and bool(update & ~x & flow.products)
+
+
+def _kind(node: Node) -> str:
+    return node.op.partition(".")[0]
