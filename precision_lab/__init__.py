@@ -22,11 +22,13 @@ _HOMES = {
     "StaticLossScale": "numerics.loss_scale",
     "Task": "training.tasks",
     "all_finite": "numerics.loss_scale",
+    "apply_to_torch": "api",
     "audit": "api",
     "autocast": "transforms.autocast",
     "compare": "api",
-    "explain": "transforms.explain",
+    "explain": "api",
     "find_policy": "api",
+    "from_torch": "api",
     "get_format": "numerics.formats",
     "get_policy": "numerics.policy",
     "get_regime": "numerics.presets",
@@ -43,9 +45,12 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from precision_lab.api import apply_to_torch as apply_to_torch
     from precision_lab.api import audit as audit
     from precision_lab.api import compare as compare
+    from precision_lab.api import explain as explain
     from precision_lab.api import find_policy as find_policy
+    from precision_lab.api import from_torch as from_torch
     from precision_lab.api import gradient_underflow as gradient_underflow
     from precision_lab.errors import InputError as InputError
     from precision_lab.gradients.tracking import track_underflow as track_underflow
@@ -69,7 +74,6 @@ if TYPE_CHECKING:
     from precision_lab.runs.results import load_results as load_results
     from precision_lab.training.tasks import Task as Task
     from precision_lab.transforms.autocast import autocast as autocast
-    from precision_lab.transforms.explain import explain as explain
     from precision_lab.transforms.markers import scope as scope
     from precision_lab.transforms.state import jit as jit
 

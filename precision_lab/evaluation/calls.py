@@ -29,6 +29,7 @@ class Call:
     rebuild: Callable[[Sequence[Any]], Any]
     as_written: bool
     execute: Piecewise = dataclasses.field(default_factory=Piecewise)
+    in_dtype: Callable[[Any], "Call"] | None = None  # for a function that is bound to the dtypes it was exported in
 
     @classmethod
     def of(
@@ -48,6 +49,8 @@ class Call:
 
     def cast_to(self, dtype: Any) -> "Call":
         """The same function, as written, on float arguments of that dtype."""
+        if self.in_dtype:
+            return self.in_dtype(dtype)
 
         def quietly(*args: Any) -> Any:  # the caller did not make this call, and is not to be warned about it
             with warnings.catch_warnings(action="ignore"):
@@ -57,14 +60,9 @@ class Call:
 
     def outputs(self, regime: Regime, *interceptors: Interceptor | None) -> Outputs:
         results, state = self._run(regime, lambda arrays: self._evaluate(regime, arrays, interceptors))
-        leaves = jax.tree.leaves_with_path(results)
-        if not leaves and not state:
+        if not (outputs := {**named(results), **{STATE + name: _on_host(y) for name, y in state.items()}}):
             raise InputError("The function returns nothing to compare.")
-        names = [dotted(path) for path, _ in leaves]
-        if len(set(names)) < len(names):  # a key has a dot of its own
-            names = [jax.tree_util.keystr(path) for path, _ in leaves]
-        named = dict(zip(names, jax.tree.leaves(results), strict=True)) | {STATE + name: y for name, y in state.items()}
-        return {name: _on_host(y) for name, y in named.items()}
+        return outputs
 
     def trace(self, regime: Regime, *interceptors: Interceptor) -> Trace:
         probe = Probe(regime)
@@ -89,6 +87,14 @@ class Call:
         with np.errstate(over="ignore"):  # JAX casts constants in NumPy, and an overflow is the audit's to report
             results = call_stored(walker.through(*interceptors), regime, self.fn, self.rebuild(arrays), {})
         return as_output(results, regime)
+
+
+def named(results: Any) -> Outputs:
+    leaves = jax.tree.leaves_with_path(results)
+    names = [dotted(path) for path, _ in leaves]
+    if len(set(names)) < len(names):  # a key has a dot of its own
+        names = [jax.tree_util.keystr(path) for path, _ in leaves]
+    return {name: _on_host(y) for name, (_, y) in zip(names, leaves, strict=True)}
 
 
 def _on_host(y: jax.Array) -> np.ndarray:

@@ -102,8 +102,8 @@ class FunctionSubject:
         """The function on arguments of the regime's compute format, if that has 16 bits and they are taken."""
         if regime.policy.compute_dtype.itemsize != 2:
             return None
-        call, survey = self._call.cast_to(regime.policy.compute_dtype), Survey(get_regime("fp32"))
         try:
+            call, survey = self._call.cast_to(regime.policy.compute_dtype), Survey(get_regime("fp32"))
             call.show(survey.regime, survey)
         except (TypeError, ValueError, AssertionError, NotImplementedError):  # it refuses them, as an FFT does
             return None

@@ -19,16 +19,7 @@ _COLUMNS = ["scope", "roles", "op", "format", "reason", "note"]
 
 
 def explain(fn: Callable[..., Any], *args: Any, regime: RegimeLike) -> pd.DataFrame:
-    """The format of each operation of `fn(*args)` under `regime`, in order. Nothing is computed.
-
-    A row holds the `scope`, `roles` and `op`, its `format`, the `reason` for that, and a `note` on
-    constants that the cast destroys. Operations that only move values or hold no floats are left out.
-
-    >>> import jax.numpy as jnp
-    >>> explain(lambda x: x + 1e-8, jnp.ones(3), regime="fp16")[["op", "format", "note"]]
-        op format                      note
-    0  add   fp16  constant 1e-08 becomes 0
-    """
+    """A row for each operation of `fn(*args)` that rounds, in order. Nothing is computed."""
     resolved = get_regime(regime)
     fn, scoped_args = with_scoped_modules(fn, args)
     arrays, rebuild = split_arrays(scoped_args)

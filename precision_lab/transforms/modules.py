@@ -1,7 +1,7 @@
 """Scopes for a user's model. Linen puts its module paths on JAX's name stack; NNX and Equinox do not."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -51,6 +51,16 @@ def parameter_name(path: Sequence[Any]) -> str:
     """Without the `params` that Linen puts first, and the `value` that NNX puts last."""
     keys = path[:-1] if path and path[-1] == jax.tree_util.GetAttrKey("value") else path
     return dotted(keys).removeprefix("params.") or "params"
+
+
+def keywords_last(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Callable[..., Any], Sequence[Any]]:
+    """The same call, with `kwargs` as a last argument. That is never the first, which is taken for the parameters."""
+    if not kwargs:
+        return fn, args
+    fn, args = module_first(fn, args)
+    return (lambda *given: fn(*given[:-2], **given[-1])), (*args, None, dict(kwargs))
 
 
 def scope_of(path: str) -> str:

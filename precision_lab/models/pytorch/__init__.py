@@ -1,4 +1,4 @@
-"""The bridge: a PyTorch module as a pure JAX function. Nothing here imports PyTorch until a module is to be exported."""
+"""The bridge: a PyTorch module as a pure JAX function. PyTorch is imported only once there is a module to export."""
 
 import importlib.util
 import sys
@@ -10,6 +10,10 @@ from precision_lab.errors import InputError
 def is_module(x: Any) -> bool:
     """Whoever holds a PyTorch module has imported PyTorch, so this need not."""
     return (torch := sys.modules.get("torch")) is not None and isinstance(x, torch.nn.Module)
+
+
+def is_tensor(x: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(x, torch.Tensor)
 
 
 def require_torch(what: str) -> None:

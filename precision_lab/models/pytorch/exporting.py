@@ -2,14 +2,19 @@
 
 import collections
 import copy
+import dataclasses
 import operator
 import re
+import textwrap
+import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import torch
+from torch._decomp import decomposition_table
 
 from precision_lab.errors import InputError
 from precision_lab.models.pytorch.aten import operation_for
@@ -48,7 +53,7 @@ def export(
         tensor.detach().clone() for tensor in tensors_in((args, kwargs))
     ]  # one that is given twice is two inputs
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             program = torch.export.export(flat, tuple(tensors), strict=False)
             program = program.run_decompositions(_decompositions())
     except Exception as error:
@@ -71,7 +76,11 @@ def copy_of(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Ten
 
 
 def _decompositions() -> dict[Any, Any]:
-    table = torch.export.default_decompositions().materialize()
+    """Export's own, and for the operations that it would leave as they are, those of PyTorch's compiler."""
+    table = {
+        op: decompose for op, decompose in decomposition_table.items() if torch.Tag.core in getattr(op, "tags", ())
+    }
+    table |= torch.export.default_decompositions().materialize()
     return {op: decompose for op, decompose in table.items() if not operation_for(_name_of(op))}
 
 
@@ -96,6 +105,8 @@ def _graph_of(program: torch.export.ExportedProgram, flat: Flat) -> Graph:
     kernels = _kernels(calls)
     nodes = tuple(_node(call, refer, kernels.get(call, "")) for call in calls)
     inputs = {refer(name).name: spec_of(by_name[name].meta["val"]) for name in signature.user_inputs}
+    if not any(signature.user_outputs):
+        raise InputError(f"{type(flat.module).__name__} returns no tensor, nor a dataclass, mapping or tuple of any.")
     outputs = program.call_spec.out_spec.unflatten([name and refer(name) for name in signature.user_outputs])
     return Graph(nodes, inputs, parameters, buffers, outputs)
 
@@ -128,13 +139,37 @@ def _node(call: torch.fx.Node, refer: Callable[[str], Ref], kernel: str) -> Node
     path, _ = list((call.meta.get("nn_module_stack") or {"": ("", "")}).values())[-1]
     kwargs = tuple((key, plain(x)) for key, x in call.kwargs.items() if key not in _PLACEMENT)
     scope = path.removeprefix("module").removeprefix(".")
-    node = Node(refer(call.name).name, _name_of(call.target), plain(call.args), kwargs, None, scope, (), kernel)
-    if not operation_for(node.op):
-        raise refusal(node, str(call.target))
+    origin = call.meta["from_node"][0].target if call.meta.get("from_node") else str(call.target)
+    roles = ("loss",) if re.search("_loss|cross_entropy|kl_div", origin) else ()
+    call_site = call.meta.get("custom", {}).get("call_site", "")
+    node = Node(
+        refer(call.name).name, _name_of(call.target), plain(call.args), kwargs, None, scope, roles, kernel, call_site
+    )
     result = call.meta["val"]
-    results = tuple(result) if isinstance(result, list | tuple) else result
-    return Node(**vars(node) | {"result": jax.tree.map(spec_of, results)})
+    result = tuple(result) if isinstance(result, list | tuple) else result
+    if not all(isinstance(x, torch.Tensor) and {type(n) for n in x.shape} <= {int} for x in jax.tree.leaves(result)):
+        raise refusal(node, f"{origin} where it gives a shape or a Python number that depends on the data")
+    if not operation_for(node.op):
+        raise refusal(
+            node, origin, is_random=bool(re.search("dropout|rand|bernoulli|normal|uniform", origin + node.op))
+        )
+    return dataclasses.replace(node, result=jax.tree.map(spec_of, result))
 
 
 def _not_exported(module: torch.nn.Module, error: Exception) -> InputError:
-    return InputError(f"torch.export cannot trace {type(module).__name__}: {str(error).strip().splitlines()[0]}")
+    """Names the innermost module that was running, and its line."""
+    paths, place = {id(part): path for path, part in module.named_modules()}, ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if id(part := frame.f_locals.get("self")) in paths and frame.f_code.co_name == "forward":
+            where = f"the module {paths[id(part)]}" if paths[id(part)] else "the top module"
+            place = f" It stopped in {where}, at {Path(frame.f_code.co_filename).name}:{line}."
+    way_out = "Call eval() on it, take" if module.training else "Take"
+    return InputError(
+        f"torch.export cannot trace {type(module).__name__}: {first_line(error)}{place} {way_out} out any branch or "
+        "loop that depends on a tensor's values (torch.where does not), or pass a submodule that has none."
+    )
+
+
+def first_line(error: Exception) -> str:
+    line = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+    return textwrap.shorten(line, 240).removesuffix(".") + "."

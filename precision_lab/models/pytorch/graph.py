@@ -34,6 +34,7 @@ class Node:
     scope: str = ""  # the path of the module that ran it
     roles: tuple[str, ...] = ()  # outermost first
     kernel: str = ""  # shared by the nodes into which one of PyTorch's kernels was decomposed
+    call_site: str = ""  # where it was asked for: see `call_sites`
 
     @property
     def reads(self) -> list[str]:
@@ -72,11 +73,11 @@ def fill(tree: Any, values: Mapping[str, Any]) -> Any:
     return jax.tree.map(lambda leaf: values[leaf.name] if isinstance(leaf, Ref) else leaf, tree)
 
 
-def refusal(node: Node, what: str) -> InputError:
-    return InputError(
-        f"The PyTorch bridge does not cover {what}, in {node.place}. "
-        "Write that step with other operations, or pass a submodule that leaves it out."
-    )
+def refusal(node: Node, what: str, *, is_random: bool = False) -> InputError:
+    way_out = "Write that step with other operations, or pass a submodule that leaves it out."
+    if is_random:
+        way_out = "It draws random numbers. Call eval() on the module first, or draw them outside and pass them in."
+    return InputError(f"The PyTorch bridge does not cover {what}, in {node.place}. {way_out}")
 
 
 def _evaluate(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -84,13 +85,14 @@ def _evaluate(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise refusal(node, f"aten.{node.op}")
     # PyTorch takes a scalar operand in FP32. And a role alone would make one kernel of all the nodes that have it.
     is_kernel = operation.is_kernel or node.kernel or (operation.takes_scalars and float in map(type, args))
-    with own_kernel(node.kernel or node.name) if is_kernel or node.roles else contextlib.nullcontext():
+    is_marked = (is_kernel or node.roles) and not operation.has_kernels
+    with own_kernel(node.kernel or node.name) if is_marked else contextlib.nullcontext():
         if is_kernel:
             args = jax.tree.map(lambda x: x.astype(np.float32) if _is_narrow(x) else x, args)
         try:
             result = operation.apply(*[node.result] * operation.takes_result, *args, **kwargs)
         except Unsupported as error:
-            raise refusal(node, f"aten.{node.op} with {error}") from None
+            raise refusal(node, f"aten.{node.op} with {error}", is_random=error.is_random) from None
         if isinstance(node.result, tuple):
             return tuple(map(_as_declared, result, node.result))
         return _as_declared(result, node.result)

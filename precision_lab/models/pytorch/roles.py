@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from precision_lab.models.pytorch.aten import operation_for
 from precision_lab.models.pytorch.graph import Graph, Node
 from precision_lab.numerics.dtypes import is_float
+from precision_lab.numerics.sites import Site
+from precision_lab.transforms.markers import with_implied_role
 
 # For modules that hold no others, by the name of their class or of one of its bases.
 _BY_CLASS = {
@@ -15,7 +17,8 @@ _BY_CLASS = {
     "loss": re.compile(r".*Loss"),
 }
 _POSITIONAL = re.compile(r".*(Rotary|Sinusoid|Timesteps).*")
-_PRODUCTS = ("matmul", "bmm", "baddbmm", "mm", "addmm", "linear", "convolution", "scaled_dot_product_attention")
+_ATTENTION, _RECURRENT = "scaled_dot_product_attention", ("lstm", "gru")
+_PRODUCTS = ("matmul", "bmm", "baddbmm", "mm", "mv", "dot", "addmm", "linear", "convolution", _ATTENTION, *_RECURRENT)
 
 
 def with_roles(graph: Graph, classes: Mapping[str, Sequence[str]], heads: Sequence[str]) -> Graph:
@@ -28,11 +31,26 @@ def with_roles(graph: Graph, classes: Mapping[str, Sequence[str]], heads: Sequen
             return ("positions",)
         names, operation = classes.get(node.scope, ()), operation_for(node.op)
         found = [role for role, pattern in _BY_CLASS.items() if any(map(pattern.fullmatch, names))]
-        found += [*node.roles, *filter(None, [operation and operation.role]), *["head"] * (node.scope in heads)]
+        found += [*node.roles, *([operation.role] if operation and operation.role else [])]
+        found += ["head"] * (node.scope in heads)
         found += ["scores"] * (node.name in scores) + ["residual"] * _is_residual(flow, node)
         return tuple(dict.fromkeys(found))
 
     return dataclasses.replace(graph, nodes=tuple(dataclasses.replace(n, roles=roles(n)) for n in graph.nodes))
+
+
+def sites_of(node: Node) -> list[Site]:
+    """Those at which a regime decides the formats of its steps."""
+    steps: list[tuple[str, ...]] = [()]
+    if _kind(node) == _ATTENTION:
+        steps = [("scores", "matmul"), ("softmax",), ("matmul",)]
+    elif _kind(node) in _RECURRENT:
+        steps = [("linear", "matmul"), ("activation",)]
+    elif _kind(node) in _PRODUCTS:
+        is_linear = set(node.roles) <= {"head"} and (_kind(node) in ("mm", "mv", "dot") or node.result.ndim < 3)
+        steps = [("linear", "matmul") if is_linear else ("matmul",)]
+    own = with_implied_role(Site(node.scope, node.roles[::-1])).roles
+    return [Site(node.scope, (*own, *roles)) for roles in steps]
 
 
 class _Flow:

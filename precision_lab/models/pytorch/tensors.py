@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import jax
@@ -33,9 +34,11 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
         return fn(tree)
     if isinstance(tree, list | tuple):
         items = [map_tensors(fn, item) for item in tree]
+        if all(map(operator.is_, items, tree)):
+            return tree
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, Mapping):
-        mapped: Any = copy.copy(tree)
+        mapped: Any = copy.copy(tree) if isinstance(tree, MutableMapping) else dict(tree)
         for key, item in tree.items():
             mapped[key] = map_tensors(fn, item)
         return mapped
@@ -47,10 +50,19 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return tree
 
 
+def leaves_of(tree: Any) -> dict[tuple[Any, ...], Any]:
+    """By their paths, in the order of `map_tensors`."""
+    if isinstance(tree, list | tuple):
+        tree = dict(enumerate(tree))
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type | Mapping):
+        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    if not isinstance(tree, Mapping):
+        return {(): tree}
+    return {(key, *path): leaf for key, item in tree.items() for path, leaf in leaves_of(item).items()}
+
+
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    map_tensors(lambda tensor: found.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
-    return found
+    return [leaf for leaf in leaves_of(tree).values() if isinstance(leaf, torch.Tensor)]
 
 
 def as_plain(tree: Any) -> Any:

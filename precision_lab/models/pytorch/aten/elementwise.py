@@ -32,8 +32,9 @@ _OTHERS: dict[str, Any] = {
 }
 for _names, _apply in ({name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()} | _OTHERS).items():
     aten(_names)(_apply)
-for _names, _apply in {"mul": jnp.multiply, "remainder": jnp.remainder, "fmod": jnp.fmod}.items():
-    aten(_names, takes_scalars=True)(_apply)
+aten("mul", takes_scalars=True)(jnp.multiply)
+aten("remainder", takes_scalars=True)(jnp.remainder)
+aten("fmod", takes_scalars=True)(jnp.fmod)
 
 
 @aten("add", takes_scalars=True)
@@ -49,7 +50,8 @@ def sub(x: Any, other: Any, alpha: float = 1) -> Array:
 @aten("div", takes_scalars=True)
 def div(x: Any, other: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "trunc":
-        return jnp.floor_divide(x - jnp.fmod(x, other), other)
+        is_whole = jnp.issubdtype(jnp.result_type(x, other), jnp.integer)
+        return jnp.floor_divide(x - jnp.fmod(x, other), other) if is_whole else jnp.trunc(x / other)
     return jnp.floor_divide(x, other) if rounding_mode else jnp.divide(x, other)
 
 

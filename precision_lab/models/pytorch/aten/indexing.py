@@ -30,6 +30,12 @@ def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array
     return x[_each_element(dim, index)]
 
 
+@aten("unfold", only_moves=True)
+def unfold(x: Array, dim: int, size: int, step: int) -> Array:
+    windows = jnp.arange(0, x.shape[dim] - size + 1, step)[:, None] + jnp.arange(size)
+    return jnp.moveaxis(x[_along(x, dim, windows)], dim % x.ndim + 1, -1)
+
+
 @aten("index_put _unsafe_index_put")
 def index_put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool = False) -> Array:
     *skipped, mask = indices

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from precision_lab.models.layers import project
-from precision_lab.models.pytorch.aten.table import aten
+from precision_lab.models.pytorch.aten.table import Unsupported, aten
 from precision_lab.transforms.markers import scope
 
 
@@ -80,6 +80,8 @@ def attention(
     enable_gqa: bool = False,
 ) -> Array:
     """In the order of `layers.attend`. A query that may see no key gets zeros, as in PyTorch."""
+    if dropout_p:
+        raise Unsupported("dropout", is_random=True)
     if enable_gqa:
         k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], axis=-3) for x in (k, v))
     mask = jnp.tri(q.shape[-2], k.shape[-2], dtype=bool) if is_causal else attn_mask

@@ -18,8 +18,9 @@ def _over_axes(reduce: Callable[..., Array]) -> Callable[..., Array]:
     return lambda x, dim=None, keepdim=False, dtype=None: reduce(x, axis=_axes(x, dim), keepdims=keepdim)
 
 
-for _name, _reduce in {"sum": jnp.sum, "mean": jnp.mean, "prod": jnp.prod, "logsumexp": jax.nn.logsumexp}.items():
-    aten(_name, is_kernel=True)(_over_axes(_reduce))
+aten("logsumexp", is_kernel=True)(_over_axes(jax.nn.logsumexp))
+for _name in ("sum", "mean", "prod"):
+    aten(_name, is_kernel=True)(_over_axes(getattr(jnp, _name)))
 for _name in ("any", "all", "argmax", "argmin"):
     aten(_name)(_over_axes(getattr(jnp, _name)))
 aten("amax max.default")(_over_axes(jnp.max))
@@ -33,9 +34,18 @@ def var(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False
     return jnp.var(x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
 
 
+@aten("var_mean.correction", is_kernel=True)
+def var_mean(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> tuple[Array, Array]:
+    return var(x, dim, correction, keepdim), jnp.mean(x, _axes(x, dim), keepdims=keepdim)
+
+
 @aten("linalg_vector_norm", is_kernel=True)
-def vector_norm(x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Array:
-    return jnp.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=ord)
+def vector_norm(x: Array, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Array:
+    """A vector of zeros has a gradient of zeros."""
+    axes = _axes(x, dim)
+    is_zero = (x == 0).all(axes, keepdims=True) if ord > 0 else jnp.zeros((), bool)
+    norm = jnp.where(is_zero, 0, jnp.linalg.vector_norm(jnp.where(is_zero, 1, x), axis=axes, keepdims=True, ord=ord))
+    return norm if keepdim else norm.squeeze(axes)
 
 
 def _with_index(find: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:

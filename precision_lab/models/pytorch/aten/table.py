@@ -10,12 +10,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Unsupported(Exception):
     """Raised by an operation for arguments that it does not implement, which the message names."""
 
+    def __init__(self, what: str, *, is_random: bool = False) -> None:
+        super().__init__(what)
+        self.is_random = is_random
+
 
 @dataclass(frozen=True)
 class Operation:
     apply: Callable[..., Any]
     role: str | None = None
     is_kernel: bool = False  # several JAX operations, which PyTorch computes in FP32 and rounds once
+    has_kernels: bool = False  # it marks several of its own
     takes_scalars: bool = False  # arithmetic that is such a kernel when an operand is a Python float
     takes_result: bool = False  # its first argument is the shape and dtype of its result
     only_moves: bool = False

@@ -1,0 +1,159 @@
+"""The bridge against PyTorch on real weights: `python benchmarks/pytorch_models.py [NAME …]`.
+
+For each model it prints the distance from PyTorch in FP32, of outputs and of gradients, and the error of each fused
+preset beside that of really running the module in that dtype. For each language model it finds a fix for FP16,
+applies it in PyTorch, and prints the KL that was predicted beside the real one. `unet` needs diffusers.
+"""
+
+import copy
+import importlib.resources
+import sys
+
+import jax
+import numpy as np
+import torch
+import transformers
+from sklearn.datasets import load_sample_image
+
+import precision_lab as pl
+
+TEXT = (importlib.resources.files("precision_lab.data") / "bundled/paragraph.txt").read_text()
+DTYPES = {"bf16_fused": torch.bfloat16, "fp16_fused": torch.float16}
+
+
+def load(name, kind=transformers.AutoModel, **options):
+    return kind.from_pretrained(name, dtype=torch.float32, **options)
+
+
+def photograph(size):
+    pixels = torch.tensor(load_sample_image("china.jpg")).permute(2, 0, 1)[None] / 255
+    return (torch.nn.functional.interpolate(pixels, (size, size), mode="area") - 0.45) / 0.225
+
+
+def text_encoder():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    batch = transformers.AutoTokenizer.from_pretrained(name)([TEXT[:120], TEXT[120:170]], padding=True)
+    return load(name), dict(batch.convert_to_tensors("pt"))
+
+
+def whisper():
+    name, time = "openai/whisper-tiny", np.arange(32000) / 16000
+    chirp = np.sin(2 * np.pi * 300 * time * (1 + time)) * np.sin(5 * time)
+    features = transformers.WhisperFeatureExtractor()(chirp, sampling_rate=16000, return_tensors="pt").input_features
+    tokens = torch.tensor([[50258, 50259, 50359, 50363, 440, 1848, 295, 257]])
+    model = load(name, transformers.WhisperForConditionalGeneration)
+    return model, {"input_features": features, "decoder_input_ids": tokens, "use_cache": False}
+
+
+def unet():
+    import diffusers
+
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=(32, 64),
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        layers_per_block=1,
+        cross_attention_dim=32,
+    )
+    inputs = {"sample": torch.randn(1, 4, 16, 16), "encoder_hidden_states": torch.randn(1, 7, 32)}
+    return model, inputs | {"timestep": torch.tensor([981.0])}
+
+
+def pythia():
+    name = "EleutherAI/pythia-160m"
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    return load(name, transformers.AutoModelForCausalLM, attn_implementation="eager"), {"input_ids": tokens}
+
+
+def flan_t5():
+    name = "google/flan-t5-small"
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    model = load(name, transformers.AutoModelForSeq2SeqLM)
+    return model, {"input_ids": tokens, "decoder_input_ids": model.prepare_decoder_input_ids_from_labels(tokens)}
+
+
+MODELS = {
+    "minilm": text_encoder,
+    "dinov2": lambda: (load("facebook/dinov2-small"), {"pixel_values": photograph(112)}),
+    "resnet": lambda: (
+        load("microsoft/resnet-50", transformers.ResNetForImageClassification),
+        {"pixel_values": photograph(112)},
+    ),
+    "whisper": whisper,
+    "unet": unet,
+    "lstm": lambda: (
+        torch.nn.LSTM(32, 64, 2, batch_first=True, bidirectional=True),
+        {"input": torch.randn(4, 200, 32)},
+    ),
+}
+LANGUAGE_MODELS = {"pythia": pythia, "flan-t5": flan_t5}
+
+
+def first_output(model, **inputs):
+    return model(**inputs)[0]
+
+
+def relative_error(found, expected):
+    pairs = [(np.asarray(x, np.float64), np.asarray(y, np.float64)) for x, y in zip(found, expected, strict=True)]
+    return np.sqrt(sum(((x - y) ** 2).sum() for x, y in pairs) / sum((y**2).sum() for _, y in pairs))
+
+
+def distances(model, inputs):
+    """From PyTorch in FP32: of the first output, and of the gradient of a random projection of it."""
+    expected = first_output(model, **inputs)
+    cotangent = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    theirs = torch.autograd.grad(expected, list(trained.values()), cotangent, materialize_grads=True)
+    fn, params = pl.from_torch(first_output, model, **inputs)
+
+    def forward_and_back(params):
+        found, back = jax.vjp(lambda params: fn(params, **inputs), params)
+        return found, *back(cotangent.numpy())
+
+    found, ours = pl.jit(forward_and_back)(params)
+    return relative_error([found], [expected.detach()]), relative_error([ours[name] for name in trained], theirs)
+
+
+@torch.no_grad()
+def errors(model, inputs):
+    """For each fused preset, its relative error and that of the module in that dtype."""
+    table = pl.compare(first_output, model, **inputs, regimes=list(DTYPES), logits=False).set_index("regime")
+    expected, pairs = first_output(model, **inputs), {}
+    for regime, dtype in DTYPES.items():
+        data = {
+            name: x.to(dtype)
+            for name, x in inputs.items()
+            if torch.is_tensor(x) and x.ndim > 1 and x.is_floating_point()
+        }
+        found = first_output(copy.deepcopy(model).to(dtype), **inputs | data)
+        pairs[regime] = float(table.relative_error[regime]), float(relative_error([found.float()], [expected]))
+    return pairs
+
+
+@torch.no_grad()
+def kl_of_fix(model, inputs, base, budget=0.01):
+    """The fix, the module that it gives, and the mean KL: of `base`, predicted for the fix, and really had."""
+    fix = pl.find_policy(first_output, model, **inputs, base=base, kl_budget=budget, logits=True)
+    table = pl.compare(first_output, model, **inputs, regimes=[base, fix], logits=True)
+    fixed = pl.apply_to_torch(model, fix, **inputs)
+    p, q = (each(**inputs).logits.double().log_softmax(-1) for each in (model, fixed))
+    return fix, fixed, [*table.kl_mean[1:], float((p.exp() * (p - q)).sum(-1).mean())]
+
+
+def main(names):
+    for name in names:
+        torch.manual_seed(0)
+        model, inputs = (MODELS | LANGUAGE_MODELS)[name]()
+        if name in MODELS:
+            print(name, "output {:.1e}, gradients {:.1e}".format(*distances(model.eval(), inputs)), flush=True)
+            for regime, pair in errors(model, inputs).items():
+                print("  {}: {:.2e} predicted, {:.2e} in PyTorch".format(regime, *pair), flush=True)
+            continue
+        fix, fixed, kl = kl_of_fix(model, inputs, "fp16_fused")
+        narrow = sum(p.numel() for p in fixed.parameters() if p.itemsize == 2) / fixed.num_parameters()
+        print(name, f"[{'; '.join(map(str, fix.rules))}], {narrow:.1%} of the weights in 16 bits")
+        print("  KL {:.2e} without the fix; with it {:.2e} predicted, {:.2e} in PyTorch".format(*kl), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or [*MODELS, *LANGUAGE_MODELS])

@@ -1,0 +1,58 @@
+"""Whatever a caller hands over, as one JAX function with positional arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from precision_lab.errors import InputError
+from precision_lab.evaluation.calls import Call
+from precision_lab.evaluation.module_calls import Bridged, invocation_of
+from precision_lab.models.pytorch import is_module, is_tensor
+from precision_lab.transforms.modules import keywords_last
+
+
+@dataclass(frozen=True)
+class Model:
+    fn: Callable[..., Any]
+    args: Sequence[Any]
+    given: tuple[Sequence[Any], Mapping[str, Any]]  # the arguments and keywords as they came, for a twin to take
+    bridged: Bridged | None = None
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Model":
+        if invocation := invocation_of(fn, args, kwargs):
+            bridged = Bridged.of(invocation)
+            return cls(bridged.fn.on_arrays, (bridged.fn.params, *bridged.fn.arrays), (args, kwargs), bridged)
+        if any(is_tensor(leaf) or is_module(leaf) for leaf in jax.tree.leaves((args, kwargs))):
+            raise InputError(
+                "A function that is written in PyTorch takes its module first, as in compare(fn, module, *tensors). "
+                "One that is written in JAX takes arrays, such as tensor.numpy()."
+            )
+        return cls(*keywords_last(fn, args, kwargs), (args, kwargs))
+
+    def calls(self, twin: Callable[..., Any] | None, *, as_written: bool) -> tuple[Call, Call | None]:
+        """Its own, and that of its FP32 twin. A PyTorch module in 16 bits has one without being given any."""
+        other = None if twin is None else Model.of(twin, *self.given)._call(stateful=False)
+        if not self.bridged or not as_written:
+            return self._call(as_written=as_written, stateful=twin is None), other
+        call = self.bridged.as_written()
+        return call, other or (None if call is self.bridged.call else self.bridged.call)
+
+    def as_loss(self) -> tuple[Callable[..., Any], Any, Sequence[Any]]:
+        """The function, the parameters that are trained, and its other arguments."""
+        params, *args = self.args or [None]
+        if not self.bridged:
+            return self.fn, params, args
+
+        def loss(trained: Any, frozen: Any, *arrays: Any) -> Any:
+            result = self.fn(trained | frozen, *arrays)
+            return result.get("loss") if isinstance(result, dict) else result
+
+        # A module that was frozen whole, for inference, is asked about as if it were trained.
+        trained = {path: x for path, x in params.items() if path not in self.bridged.fn.frozen} or params
+        return loss, trained, [{path: x for path, x in params.items() if path not in trained}, *args]
+
+    def _call(self, **options: bool) -> Call:
+        return self.bridged.call if self.bridged else Call.of(self.fn, self.args, **options)
