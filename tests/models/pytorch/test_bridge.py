@@ -1,0 +1,158 @@
+"""PyTorch modules in the public functions."""
+
+import copy
+
+import jax
+import numpy as np
+import pytest
+
+import precision_lab as pl
+
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("quick_compilation")]
+
+
+@pytest.fixture
+def tokens(torch):
+    return torch.randint(12, (3, 5))
+
+
+def relative_error(found, expected):
+    return float((found.float() - expected).detach().norm() / expected.detach().norm())
+
+
+def test_from_torch_gives_a_pure_function_of_the_parameters(torch, modules, tokens):
+    model, others = modules.Tagger().eval(), torch.randint(12, (3, 5))
+    fn, params = pl.from_torch(model, tokens, labels=tokens, temperature=2.0)
+    assert list(params) == [name for name, _ in model.named_parameters()]  # the tied weight once, and no buffer
+
+    model.embed.weight.data *= 2
+    changed = params | {"embed.weight": params["embed.weight"] * 2}
+    found = jax.jit(lambda params, x, y: fn(params, x, labels=y))(changed, others.numpy(), tokens.numpy())
+    expected = model(others, labels=tokens, temperature=2.0)
+    assert set(found) == {"logits", "loss"}
+    np.testing.assert_allclose(found["logits"], expected.logits.detach(), atol=1e-4)
+    np.testing.assert_allclose(found["loss"], expected.loss.item(), rtol=1e-5)
+
+    for args, kwargs, message in [
+        ([tokens[:2]], {"labels": tokens}, r"argument 1 of shape \(3, 5\), not \(2, 5\)"),
+        ([tokens], {}, "argument labels, which this call lacks"),
+        ([tokens], {"labels": tokens, "temperature": 3.0}, "not exported with this argument temperature"),
+    ]:
+        with pytest.raises(pl.InputError, match=message):
+            fn(params, *args, **kwargs)
+
+
+def test_scopes_are_module_paths_with_the_roles_of_the_flax_families(modules):
+    model, inputs = modules.neox()
+    table = pl.explain(model, **inputs, regime="bf16")
+    assert table.attrs["pytorch_distance"] < 1e-3
+    assert set(table.scope) <= {path for path, _ in model.named_modules()}
+    found = set(zip(table.scope.str.removeprefix("gpt_neox."), table.roles, table.format, strict=True))
+    assert found >= {
+        ("rotary_emb", "positions", "fp32"),
+        ("layers.0", "residual", "bf16"),
+        ("layers.0.input_layernorm", "norm", "fp32"),
+        ("layers.0.attention", "scores matmul", "bf16"),
+        ("layers.0.attention", "softmax", "fp32"),
+        ("layers.0.attention", "matmul", "bf16"),
+        ("layers.0.mlp.act", "activation", "bf16"),
+        ("layers.0.mlp.dense_4h_to_h", "linear matmul", "bf16"),
+    }
+    assert table.roles.iloc[-1] == "head linear matmul"
+    assert set(table.format[table.scope.str.endswith("rotary_emb")]) == {"fp32"}
+
+
+def test_fused_presets_round_where_pytorch_does(torch, modules):
+    """Two kernels in one module stay two, a scalar stays in FP32, and a sum is rounded."""
+    functional, x = torch.nn.functional, torch.randn(64, 16).half()
+    model = modules.Step(lambda x: functional.silu(functional.softplus(x * 1.0007)).sum(-1) * 300.1)
+    fn, params = pl.from_torch(model, x)
+    found = pl.jit(pl.autocast(fn, "fp16_fused"))(params, x.numpy())
+    np.testing.assert_array_equal(found, model(x).float())
+
+
+def test_attention_overflows_only_where_it_is_written_out(torch, modules):
+    x = 300 * torch.ones(1, 1, 3, 4)
+    fused = modules.Step(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x))
+    eager = modules.Step(lambda x: (x @ x.mT / 2).softmax(-1) @ x)
+    for model, is_finite in [(fused, True), (eager, False)]:
+        assert model(x.half()).isfinite().all() == is_finite
+        assert list(pl.compare(model, x, regimes=["fp16", "fp16_fused"]).nonfinite == 0) == [True, False, is_finite]
+
+
+def test_an_audit_names_the_module_and_leaves_it_as_it_was(torch, modules, tokens):
+    model = modules.Tagger(gain=1000.0).bfloat16()  # in training mode, in which BatchNorm updates its buffers
+    before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    found = pl.audit(model, tokens, regime="fp16_fused").attrs
+    pl.apply_to_torch(model, "fp16", tokens)(tokens)
+    assert (found["verdict"], found["first_scope"]) == ("broken", "mlp")
+    assert 0 <= found["pytorch_distance"] < 1e-5
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(part.training and not part._forward_hooks for part in model.modules())
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_as_written_is_the_module_in_its_own_dtypes(modules, tokens):
+    model = modules.Tagger().eval().bfloat16()
+    real = relative_error(model.encode(tokens), copy.deepcopy(model).float().encode(tokens))
+    row = pl.compare(model.encode, tokens, regimes="as_written").iloc[1]
+    assert row.relative_error == pytest.approx(real, rel=0.1)
+    assert not row.reason
+
+
+def test_underflow_is_that_of_pytorchs_gradients(torch, modules, tokens):
+    model, scale = modules.Tagger().eval(), 2.0**-18
+    model.mlp.up.requires_grad_(False)
+    options = {"formats": "fp16", "regimes": [], "loss_scales": [scale]}
+    own = pl.gradient_underflow(model, tokens, labels=tokens, **options)
+    given = pl.gradient_underflow(lambda model, x: model(x, labels=x).loss, model, tokens, **options)
+    assert own.equals(given)
+
+    model(tokens, labels=tokens).loss.backward()
+    gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+    lost = ((gradients * scale).half() == 0)[gradients != 0].double().mean().item()
+    assert 0.1 < lost < 0.9
+    assert own.set_index("kind").to_zero_fraction["parameters"] == pytest.approx(lost)
+
+
+def test_recurrent_layers_take_their_options(torch):
+    x = torch.randn(5, 2, 4)
+    for model, state in [
+        (torch.nn.GRU(4, 6, 2, bias=False, bidirectional=True), torch.randn(4, 2, 6)),
+        (torch.nn.LSTM(4, 6, proj_size=3), (torch.randn(1, 2, 3), torch.randn(1, 2, 6))),
+    ]:
+        fn, params = pl.from_torch(model, x, state)
+        for found, expected in zip(*map(jax.tree.leaves, (fn(params, x, state), model(x, state))), strict=True):
+            np.testing.assert_allclose(found, expected.detach(), atol=1e-6)
+
+
+REFUSED = {
+    "lambda x: torch.linalg.det(x)": r"does not cover aten\..*det.*, in the module 1\. Write that step",
+    "lambda x: x[x > 0]": "aten.index.Tensor where .* depends on the data, in the module 1",
+    "lambda x: x if x.sum() > 0 else -x": r"cannot trace Sequential: .* in the module 1, at torch_modules.py:\d+\. Take",
+    "lambda x: x + torch.randn_like(x)": "aten.randn_like.*in the module 1. It draws random numbers",
+    "lambda x: torch.dropout(x, 0.5, True)": r"aten.dropout.*Call eval\(\)",
+    "lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1)": r"dropout.*Call eval\(\)",
+    "lambda x: x @ torch.ones(3)": "Sequential fails on these inputs in PyTorch itself: RuntimeError: size mismatch",
+    "lambda x: 'done'": "returns no tensor",
+    "lambda x: x * (1.001 if torch.compiler.is_exporting() else 1)": "not give PyTorch's own FP32 output.*is 0.001",
+}
+
+
+@pytest.mark.parametrize(("step", "message"), REFUSED.items())
+def test_what_cannot_be_bridged_is_refused_by_name(torch, modules, step, message):
+    with pytest.raises(pl.InputError, match=message):
+        pl.compare(modules.after_a_layer(eval(step, {"torch": torch})), torch.randn(4, 4))
+
+
+def test_a_call_that_would_measure_something_else_is_refused(torch, modules, tokens):
+    model = modules.Tagger().eval()
+    with pytest.raises(pl.InputError, match="regime= is no option"):
+        pl.compare(model, tokens, regime="fp8")
+    with pytest.raises(pl.InputError, match="takes its module first"):
+        pl.compare(lambda x: model(x), tokens)
+    with pytest.raises(pl.InputError, match="no values yet"):
+        pl.compare(copy.deepcopy(model).to("meta"), tokens)
+    with pytest.raises(pl.InputError, match="must return one float"):
+        pl.gradient_underflow(model, tokens)
