@@ -69,7 +69,8 @@ def _block(model: StagedModel, programs: Programs, fp32: Regime, rows: int, leng
         return [weights]
 
     shapes = {key: jax.ShapeDtypeStruct(weight.shape, _dtype(model, weight)) for key, weight in block.weights.items()}
-    given = backend.partitioner.shapes_of_weights(shapes), blank_stream(model, rows, length, source_length=1)
+    stream = block.takes((rows, length)) if block.takes else blank_stream(model, rows, length, source_length=1)
+    given = backend.partitioner.shapes_of_weights(shapes), stream
     held = program_bytes(jit_on(backend, functools.partial(programs.run_stage, block, fp32)).lower(*given).compile())
     return [weights, Need(held - weights.bytes, f"one block's work on {rows} × {length:,} tokens", way_out)]
 

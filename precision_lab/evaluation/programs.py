@@ -34,9 +34,10 @@ class Programs:
         surveys = {}
         for stage in {stage.apply: stage for stage in model.stages}.values():
             slots = jax.ShapeDtypeStruct((1, 2, *(stage.cache_shape or ())), np.float32)
-            given = stream._replace(cache={"own": (slots, slots)} if cached and stage.cache_shape else None)
+            given = stage.takes(None) if stage.takes else stream
+            given = given._replace(cache={"own": (slots, slots)} if cached and stage.cache_shape else None)
             surveys[stage.apply] = survey_of(stage.apply, shapes_of(stage.weights), given)
-        head = survey_of(model.head, stream.hidden, jax.ShapeDtypeStruct((2, stream.hidden.shape[2]), np.float32))
+        head = survey_of(model.head, stream.hidden, jax.ShapeDtypeStruct((2, model.head.weight.shape[1]), np.float32))
         parts = [*((stage.scope, surveys[stage.apply]) for stage in model.stages), ("", head)]
         self._sites = {name or HEAD: [site.under(name) for site in sorted(own.sites)] for name, own in parts}
         self.sites = [site for sites in self._sites.values() for site in sites]
@@ -91,7 +92,8 @@ def blank_stream(model: Architecture, rows: int, length: int, source_length: int
 
     def side(length: int) -> Stream:
         ids = jax.ShapeDtypeStruct((rows, length), np.int32)
-        return Stream(ids, ids, jax.ShapeDtypeStruct((rows, length, model.head.weight.shape[1]), np.float32))
+        width = model.head.weight.shape[1] - model.head.has_bias
+        return Stream(ids, ids, jax.ShapeDtypeStruct((rows, length, width), np.float32))
 
     return side(length)._replace(other=side(source_length) if model.stages[0].is_encoder else None)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +15,7 @@ from precision_lab.models.families import Family, read_config
 from precision_lab.models.families.gemma3 import text_config
 from precision_lab.models.gguf import container, layout
 from precision_lab.models.source import Source, locate
-from precision_lab.models.staged import Head, Stage, Weight, count_parameters, weights_of
+from precision_lab.models.staged import Head, Stage, Weight, weights_of
 from precision_lab.models.weights.experts import Stack, with_experts_stacked
 from precision_lab.models.weights.formats import decode
 from precision_lab.models.weights.packing import Packing, as_held
@@ -40,6 +41,10 @@ class Blueprint:
 
     def module_name(self, scope: str) -> str | None:
         return module_name(self.family, scope)
+
+    @property
+    def max_positions(self) -> int:
+        return self.model.config.max_positions
 
 
 @dataclass(frozen=True)
@@ -73,19 +78,24 @@ class Pretrained(Blueprint):
         return ids
 
     def identity(self) -> dict[str, Any]:
-        """What a manifest records. The fingerprint hashes the first rows of each weight, not all of it."""
-        digest = hashlib.sha256()
-        for _, tensor in sorted(self.tensors.items()):
-            tensor = tensor.experts[0] if isinstance(tensor, Stack) else tensor
+        return identity_of(self.source, self.raw_config, self.tensors)
+
+
+def identity_of(source: Source, raw_config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """What a manifest records. The fingerprint hashes the first rows of each weight, not all of it."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(tensors.items()):
+        tensor = tensor.experts[0] if isinstance(tensor, Stack) else tensor
+        if tensor.shape:
             digest.update(tensor.read(0, min(tensor.shape[0], _SAMPLED_ROWS if tensor.shape[1:] else 1024)).tobytes())
-        return {
-            "name": self.source.name,
-            "revision": self.source.revision,
-            "family": self.raw_config["model_type"],
-            "parameters": count_parameters(weights_of(self).values()),
-            "stored_dtypes": sorted({tensor.dtype for tensor in self.tensors.values()}),
-            "fingerprint": digest.hexdigest()[:16],
-        }
+    return {
+        "name": source.name,
+        "revision": source.revision,
+        "family": raw_config["model_type"],
+        "parameters": sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        "stored_dtypes": sorted({tensor.dtype for tensor in tensors.values()}),
+        "fingerprint": digest.hexdigest()[:16],
+    }
 
 
 def open_config(name: str) -> Blueprint:

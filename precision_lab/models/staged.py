@@ -34,6 +34,7 @@ class Stream(NamedTuple):
     tokens: Any  # [batch, time]
     positions: Any  # [batch, time]; a token sees the slots up to its position
     hidden: Any = None  # [batch, time, width]
+    carried: tuple[Any, ...] = ()  # whatever else a stage hands on, such as keys that later blocks share
     other: Any = None  # a Stream: in an encoder the decoder's input, and in its decoder the encoder's output
     cache: dict[str, KeysAndValues] | None = None  # one block's, when decoding: its `own`, and the `source`'s
     routing: Routing | None = None  # one block's, when routing is measured
@@ -59,6 +60,8 @@ class Stage:
     apply: Callable[[Weights, Stream], Stream]  # plain FP32
     weights: Mapping[str, Weight]  # by the keys under which `apply` takes them
     apply_in_less_memory: Callable[[Weights, Stream], Stream] | None = None  # may loop, and so hide from probes
+    # The shapes of its stream, if not the usual ones: for a batch's rows and length, or for None any at hand.
+    takes: Callable[[tuple[int, int] | None], Stream] | None = None
     layer: tuple[str, int] | None = None  # a numbered block's scope, as what like blocks share and its own number
     heads: int = 0  # of attention
     active_experts: int = 0  # for each token. A stage that has any honours a stream's `routing`
@@ -83,6 +86,7 @@ class Stage:
 class Head:
     weight: Weight  # [vocabulary, width]
     apply: Callable[[jax.Array, jax.Array], jax.Array]  # from hidden states and some rows, those tokens' logits
+    has_bias: bool = False  # as one more column of `weight`
 
     def __call__(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
         with scope(HEAD, role="head"):

@@ -26,12 +26,17 @@ FAMILIES = {
 }
 
 
+class NoFamily(InputError):
+    """The architecture is none of these. Some studies then turn to PyTorch."""
+
+
 def read_config(raw: dict[str, Any], model: str) -> tuple[Family, DecoderConfig]:
     kind = str(raw.get("model_type"))
     if kind not in FAMILIES:
-        raise InputError(
-            f"{model} has the architecture {kind!r}, which is not implemented. These are: {', '.join(FAMILIES)}. "
-            "A JAX model of your own can be studied with precision_lab.autocast."
+        raise NoFamily(
+            f"{model} has the architecture {kind!r}, which is none of these: {', '.join(FAMILIES)}. With the extra "
+            '`torch` (pip install "precision-lab[torch]"), any causal language model of Transformers can still go '
+            "through activation_audit, find_policy, and kl_vs_fp32 without candidates."
         )
     family = FAMILIES[kind]
     try:

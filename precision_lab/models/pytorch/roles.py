@@ -89,7 +89,7 @@ def _positions(flow: _Flow, classes: Mapping[str, Sequence[str]]) -> set[str]:
         is_positional = any(map(_POSITIONAL.fullmatch, classes.get(node.scope, ())))
         return not flow.sources[node.name] & (flow.parameters | flow.float_inputs * (not is_positional))
 
-    waves = [node for node in flow.nodes.values() if _kind(node) in ("sin", "cos") and is_given(node)]
+    waves = [node for node in flow.nodes.values() if _kind(node) in ("sin", "cos", "polar") and is_given(node)]
     found = {node.name for wave in waves for node in [wave, *flow.upstream(wave, is_given)] if is_given(node)}
     for node in flow.nodes.values():
         if is_given(node) and any(read.name in found and read.scope == node.scope for read in flow.read_by(node)):

@@ -21,11 +21,11 @@ from precision_lab.numerics.sites import Site
 from precision_lab.studies.activation_audit.findings import display, findings
 from precision_lab.studies.activation_audit.keys import Config
 from precision_lab.studies.base import Context, Outcome
-from precision_lab.studies.inputs import describe_plan, open_inputs, with_modules
+from precision_lab.studies.inputs import describe_plan, open_any_inputs, with_modules
 
 
 def run(config: Config, context: Context) -> Outcome:
-    inputs, regimes = open_inputs(config.model, config.text_spec, config.seq_len), config.regimes
+    inputs, regimes = open_any_inputs(config.model, config.text_spec, config.seq_len, context.backend), config.regimes
     model, programs = placed(inputs.pretrained, context.backend), Programs(inputs.pretrained, context.backend)
     subject = StagedSubject(model, inputs.windows, programs, lambda share: context.progress(0.4 * share))
     audits = audit(subject, regimes, config.kl_budget, config.headroom)
@@ -36,7 +36,7 @@ def run(config: Config, context: Context) -> Outcome:
     massive = _massive(model, inputs.tokenizer, subject.sample, regimes[0], programs, store_tokens=config.store_tokens)
     context.progress(0.2)
 
-    lengths, limit = [len(window.text) for window in inputs.windows], inputs.pretrained.model.config.max_positions
+    lengths, limit = [len(window.text) for window in inputs.windows], inputs.pretrained.max_positions
     worst = max(map(VERDICTS.index, summary.verdict))
     return Outcome(
         tables={"summary": summary, "operations": operations, "peaks": _peaks(operations, model), "massive": massive},

@@ -22,7 +22,7 @@ from precision_lab.profiling.costs import Costs, count_costs
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.find_policy.findings import display, findings
 from precision_lab.studies.find_policy.keys import Config
-from precision_lab.studies.inputs import describe_plan, open_inputs
+from precision_lab.studies.inputs import describe_plan, open_any_inputs, other_text
 
 _WORTH_CONFINING = 0.01  # of matmul FLOPs
 
@@ -30,8 +30,9 @@ _WORTH_CONFINING = 0.01  # of matmul FLOPs
 def run(config: Config, context: Context) -> Outcome:
     verifying = config.text_spec._replace(name=config.verify_text)
     open_text(*verifying)  # a fault in either text shows before the model loads
-    inputs, unseen = (open_inputs(config.model, spec, config.seq_len) for spec in (config.text_spec, verifying))
-    if {w.text.tobytes() for w in inputs.windows} & {w.text.tobytes() for w in unseen.windows if len(w.text) > 16}:
+    inputs = open_any_inputs(config.model, config.text_spec, config.seq_len, context.backend)
+    unseen, about_unseen = other_text(inputs, verifying, config.seq_len)
+    if {w.text.tobytes() for w in inputs.windows} & {w.text.tobytes() for w in unseen if len(w.text) > 16}:
         raise InputError("text and verify_text overlap. Give verify_text= a text that the search does not see.")
     model, programs = placed(inputs.pretrained, context.backend), Programs(inputs.pretrained, context.backend)
     costs = count_costs(model, max(inputs.windows, key=lambda window: len(window.text)))
@@ -45,7 +46,7 @@ def run(config: Config, context: Context) -> Outcome:
     context.progress(0.5)
 
     regimes = [get_regime("fp32"), config.base, search.fixed(chosen)]
-    verified = compare_regimes(model, unseen.windows, regimes, programs, lambda share: context.progress(share / 5))
+    verified = compare_regimes(model, unseen, regimes, programs, lambda share: context.progress(share / 5))
     summary = summarise(verified.positions)[HEADLINE]
     summary["kl_mean_search"] = pd.Series([0.0, search.error([]), search.error(chosen)]).replace(math.inf, math.nan)
     summary["meets_budget"] = (summary.kl_mean <= config.kl_budget) & (summary.kl_mean_search <= config.kl_budget)
@@ -65,7 +66,7 @@ def run(config: Config, context: Context) -> Outcome:
         findings=findings(summary, ranking, rules, tight, config.kl_budget, config.verify_text),
         identity=inputs.identity
         | describe_plan(model, inputs.windows, context.backend, len(regimes))
-        | {"verify_text": unseen.identity["text"], "regimes": [regime.to_dict() for regime in regimes]},
+        | {"verify_text": about_unseen, "regimes": [regime.to_dict() for regime in regimes]},
     )
 
 

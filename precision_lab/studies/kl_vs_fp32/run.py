@@ -14,14 +14,15 @@ from precision_lab.numerics.presets import fused_twin, get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.candidates import Opened, open_candidates
-from precision_lab.studies.inputs import Inputs, describe_plan, open_inputs
+from precision_lab.studies.inputs import Inputs, describe_plan, open_any_inputs, open_inputs
 from precision_lab.studies.kl_vs_fp32.candidates import with_candidates
 from precision_lab.studies.kl_vs_fp32.findings import display, findings
 from precision_lab.studies.kl_vs_fp32.keys import Config
 
 
 def run(config: Config, context: Context) -> Outcome:
-    inputs = open_inputs(config.model, config.text_spec, config.seq_len)
+    asked = config.model, config.text_spec, config.seq_len
+    inputs: Inputs = open_inputs(*asked) if config.candidates else open_any_inputs(*asked, context.backend)
     candidates = open_candidates(config.candidates, inputs)
     outcome = compare(inputs, config.regimes, context, candidates, store_tokens=config.store_tokens)
     return with_candidates(outcome, inputs, config.regimes, candidates) if candidates else outcome

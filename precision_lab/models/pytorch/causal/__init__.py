@@ -1,0 +1,1 @@
+"""Any causal language model that Transformers has built in, as a `StagedModel`."""

@@ -1,0 +1,136 @@
+"""A checkpoint's tensors under the module's names, by way of Transformers' own renamings and conversions."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.utils.loading_report import LoadStateDictInfo
+
+from precision_lab.errors import InputError
+from precision_lab.models.pytorch.causal.skeleton import Skeleton, refusing, state_of
+from precision_lab.models.pytorch.tensors import to_numpy
+from precision_lab.models.weights.tensors import DTYPES, FLOATS, Tensor
+
+_OLD_BUFFERS = ("masked_bias", "attn.bias", "attention.bias", "causal_mask")  # masks, which were once saved
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Stored tensors that Transformers turns into weights together, as when it stacks experts."""
+
+    module: Any
+    converter: Any
+    target: str
+    parts: list[tuple[str, Tensor]]  # each with the pattern that it matched
+
+    def run(self, load: Callable[[Tensor], torch.Tensor]) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for pattern, tensor in self.parts:
+            converter.add_tensor(self.target, tensor.name, pattern, functools.partial(load, tensor))
+        results = converter.convert(self.target, model=self.module, config=self.module.config)
+        return {path: x[0] if isinstance(x, list) else x for path, x in results.items()}
+
+
+@dataclass(frozen=True)
+class Converted(Tensor):
+    """The weight `target`. The other fields of a `Tensor` are those of the first that it is made from."""
+
+    conversion: Conversion
+    target: str
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        if stop == start:
+            return self.conversion.parts[0][1].read(0, 0).reshape(0, *self.shape[1:])
+        return to_numpy(self.conversion.run(as_torch)[self.target].contiguous())[start:stop]
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return self.read()[rows]
+
+    def chunks(self, size: int = 0) -> Any:
+        return iter([self.read().ravel()])
+
+
+def as_torch(tensor: Tensor) -> torch.Tensor:
+    """In the stored dtype, or in FP32 if it had to be decoded."""
+    if tensor.dtype not in FLOATS and not tensor.is_decoded:
+        with safetensors.safe_open(tensor.path, "pt") as file:
+            return file.get_tensor(tensor.name)
+    values = read_whole(tensor)
+    is_bf16 = values.dtype == FLOATS["BF16"]
+    return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16) if is_bf16 else torch.from_numpy(values)
+
+
+def read_whole(tensor: Tensor) -> np.ndarray:
+    return tensor.read() if tensor.shape else next(tensor.chunks()).reshape(())
+
+
+def match(skeleton: Skeleton, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By the module's paths. What it has no place for is refused, unless Transformers is known to skip it."""
+    module, name, state = skeleton.module, skeleton.source.name, state_of(skeleton.module)
+    transforms = get_model_conversion_mapping(module)
+    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    rename = functools.partial(
+        loading.rename_source_key, base_model_prefix=module.base_model_prefix, meta_state_dict=state
+    )
+
+    matched: dict[str, Tensor] = {}
+    conversions: dict[str, Conversion] = {}
+    left = {}
+    for key in sorted(stored, key=loading.dot_natural_key):  # which puts experts in the order of their numbers
+        path, pattern = rename(key, renamings, converters)
+        if path not in state and key in state:
+            path, pattern = key, None
+        if path not in state:
+            left[path] = key
+        elif pattern:
+            conversion = conversions.setdefault(path, Conversion(module, by_pattern[pattern], path, []))
+            conversion.parts.append((pattern, stored[key]))
+        else:
+            matched.setdefault(path, stored[key])
+    for conversion in conversions.values():
+        with refusing(f"{name}: Transformers cannot make {conversion.target} of the stored tensors"):
+            matched |= _results(conversion)
+
+    for path, tensor in matched.items():
+        if tensor.shape != (implied := tuple(state[path].shape)):
+            raise InputError(f"{name}: {tensor.name} has shape {tensor.shape}, but config.json implies {implied}.")
+        if state[path].is_floating_point() and tensor.dtype not in DTYPES and not tensor.is_decoded:
+            raise InputError(f"{name}: {tensor.name} is {tensor.dtype}. Use {', '.join(DTYPES)} or FP8 weights.")
+    if unplaced := _unplaced(skeleton, set(left)):
+        raise InputError(f"{name} holds {left[min(unplaced)]}, for which the model in its config.json has no place.")
+    return matched
+
+
+def _results(conversion: Conversion) -> dict[str, Tensor]:
+    first, parts = conversion.parts[0][1], [tensor for _, tensor in conversion.parts]
+    shapes = conversion.run(lambda tensor: torch.empty(tensor.shape, device="meta"))
+    each = sum(part.stored_bytes for part in parts) / sum(math.prod(part.shape) for part in parts)
+    dtype = "F32" if first.is_decoded else first.dtype
+    return {
+        path: Converted(first.name, first.path, dtype, tuple(x.shape), 0, round(each * x.numel()), conversion, path)
+        for path, x in shapes.items()
+    }
+
+
+def _unplaced(skeleton: Skeleton, left: set[str]) -> set[str]:
+    """A checkpoint that also sees or hears holds much that its text model does not read."""
+    if "text_config" in skeleton.raw_config:
+        roots = tuple(f"{path}." for path, part in skeleton.module.named_modules() if _is_stack(part))
+        left = {path for path in left if path.startswith(roots)}
+    report = LoadStateDictInfo(set(), left, set(), [], {}, set())
+    skeleton.module._adjust_missing_and_unexpected_keys(report)
+    return {path for path in report.unexpected_keys if not path.endswith(_OLD_BUFFERS)}
+
+
+def _is_stack(part: torch.nn.Module) -> bool:
+    return isinstance(part, torch.nn.ModuleList)
