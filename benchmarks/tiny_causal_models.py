@@ -5,7 +5,12 @@ import shutil
 from pathlib import Path
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+)
 
 TOKENIZER = Path(__file__).parents[1] / "tests/fixtures/tokenizer.json"  # a token for each byte
 LARGEST = 20_000_000  # parameters: a model above that has a size that the table below does not know

@@ -18,8 +18,8 @@ from precision_lab.evaluation.plan import longest, plan_for
 from precision_lab.evaluation.residence import OnDevice
 from precision_lab.models.chat_template import find_chat_template
 from precision_lab.models.config import DecoderConfig
-from precision_lab.models.gguf.vocabulary import tokenizer_beside
 from precision_lab.models.families import NoFamily
+from precision_lab.models.gguf.vocabulary import tokenizer_beside
 from precision_lab.models.pretrained import Pretrained, open_config, open_weights
 from precision_lab.models.source import Source
 from precision_lab.models.staged import StagedModel

@@ -5,7 +5,6 @@ computed anew by each piece that reads them, so a regime sees them for the const
 """
 
 import itertools
-import os
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -113,7 +112,7 @@ def cut(graph: Graph, blocks: Collection[str], constants: Mapping[str, tuple[Has
     data = [node for node in nodes[: nodes.index(product)] if node.name in of_tokens and node.name in of_weights]
     shared = [node for node in nodes if node.name not in of_tokens or node.name not in of_weights]
     runs = list(_runs(data, blocks))
-    trunk = os.path.commonprefix([[*block.split(".")[:-2]] for block, _ in runs if block])
+    trunk = _common_module(".".join(block.split(".")[:-2]) for block, _ in runs if block)
     made = {node.name: node for node in data}
     last_read = {name: i for i, (_, own) in enumerate(runs) for node in own for name in node.reads}
     last_read[product.args[0].name] = len(runs)
@@ -125,7 +124,7 @@ def cut(graph: Graph, blocks: Collection[str], constants: Mapping[str, tuple[Has
         needed = [*_ancestors(shared, {name for node in own for name in node.reads}), *own]
         needed = list(_unpadding(needed, made, batch, width, None if i else gives[0].name))
         module = block or _common_module(node.scope for node in own if weights.intersection(node.reads))
-        parts.append(_part(needed, takes, gives, module, ".".join(trunk), weights, constants))
+        parts.append(_part(needed, takes, gives, module, trunk, weights, constants))
         takes = gives
     if [node.name for node in takes] != [product.args[0].name]:
         raise InputError(f"more than the last hidden states reach the head, {product.scope}")
@@ -242,7 +241,8 @@ def _part(
 
 
 def _common_module(scopes: Iterator[str]) -> str:
-    return join_scopes(*os.path.commonprefix([scope.split(".") for scope in scopes]))
+    levels = zip(*(scope.split(".") for scope in scopes), strict=False)
+    return join_scopes(*(names[0] for names in itertools.takewhile(lambda names: len({*names}) == 1, levels)))
 
 
 def _renamed(node: Node, names: Mapping[str, str]) -> Node:

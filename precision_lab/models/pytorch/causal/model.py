@@ -36,8 +36,9 @@ class Bridged:
         self.skeleton, self.source, self.shape = skeleton, skeleton.source, shape
         self.max_positions = skeleton.max_positions
         self.source.keep(*COMPANIONS)
-        tensors, scales = decode(list_tensors(self.source), skeleton.raw_config, self.source.name)
-        self._stored = {name: tensor for name, tensor in tensors.items() if name not in scales}
+        decoded = decode(list_tensors(self.source), skeleton.raw_config, self.source)
+        decoded.check_scales_are_used(self.source.name)
+        self._stored = decoded.weights
         self._matched = _tied(skeleton, stored.match(skeleton, self._stored))
         self._blocks, self._cuts = _blocks(skeleton.module), dict[Shape, cutting.Cut]()
 

@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from precision_lab.errors import InputError
 from precision_lab.models.source import Source
-from precision_lab.models.weights.formats import check_quantization
+from precision_lab.models.weights.settings import check_settings, stated_settings
 
 _LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _NO_LIMIT = 2**20
@@ -48,7 +48,7 @@ def build_skeleton(source: Source) -> Skeleton:
             "the module yourself and give it to precision_lab.compare."
         )
     with refusing(f"{source.name}, config.json: Transformers cannot build this {kind}"):
-        check_quantization(raw_config)
+        check_settings(stated_settings(raw_config))
         module = _without_weights(transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=False))
         config = module.config.get_text_config(decoder=True)
         limits = [limit for name in _LIMITS if (limit := getattr(config, name, None) or 0) > 0]
