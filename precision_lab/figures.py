@@ -14,7 +14,7 @@ from precision_lab.studies.accumulation.figures import accumulation_error
 from precision_lab.studies.find_policy.figures import kl_by_part
 from precision_lab.studies.format_ladder.figures import format_ladder
 from precision_lab.studies.grad_underflow.figures import gradient_histogram
-from precision_lab.studies.kl_vs_fp32.by_layer import error_by_layer, peaks_by_layer
+from precision_lab.studies.kl_vs_fp32.by_layer import error_by_layer, peaks_by_layer, routing_by_layer
 from precision_lab.studies.kl_vs_fp32.by_position import kl_by_position, kl_distribution
 from precision_lab.studies.kl_vs_fp32.figures import kl_by_regime
 from precision_lab.studies.kl_vs_fp32.shaded_text import shaded_text
@@ -32,5 +32,6 @@ __all__ = [
     "kl_distribution",
     "loss_curves",
     "peaks_by_layer",
+    "routing_by_layer",
     "shaded_text",
 ]

@@ -9,7 +9,7 @@ import numpy as np
 
 from precision_lab.data.windows import Batch, Window, longest_source, make_batches
 from precision_lab.devices.compiler import Backend
-from precision_lab.models.staged import Architecture, Stage, count_parameters
+from precision_lab.models.staged import Architecture, Stage, count_parameters, has_experts
 
 _GROUP_VALUES = 2**23  # hidden values that a regime holds, where the device's memory is not to be filled
 
@@ -37,8 +37,12 @@ class Plan:
         return groups
 
 
-def plan_for(model: Architecture, length: int, backend: Backend, regimes: int = 1) -> Plan:
-    """For windows of up to `length` tokens. Each device along `mesh.data` gets what a single one would."""
+def plan_for(model: Architecture, length: int, backend: Backend, regimes: int = 1, *, routed: bool = False) -> Plan:
+    """For windows of up to `length` tokens. Each device along `mesh.data` gets what a single one would.
+
+    If `routed`, a mixture of experts runs each regime but the first twice.
+    """
+    regimes += (regimes - 1) * (routed and has_experts(model))
     width, devices = model.head.weight.shape[1], backend.partitioner.data
     single = _filling(backend.memory, model, length, regimes) if backend.memory else Plan()
     return replace(

@@ -2,9 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,12 +24,25 @@ Streams = dict[Regime, list[Stream]]
 _SMALL_STAGE = 2**25
 
 
+class Replay(NamedTuple):
+    """Some `regimes` that go last through each stage, with the experts that it has just chosen for the `leaders`."""
+
+    regimes: Collection[Regime]
+    leaders: Callable[[], Sequence[Stream]]  # one for each batch
+
+
 def run_stages(
-    model: StagedModel, programs: Programs, regimes: Sequence[Regime], batches: Sequence[Batch], plan: Plan = Plan()
+    model: StagedModel,
+    programs: Programs,
+    regimes: Sequence[Regime],
+    batches: Sequence[Batch],
+    plan: Plan = Plan(),
+    replay: Replay | None = None,
 ) -> Generator[tuple[Stage, Streams], None, None]:
     """Pushes every regime's own hidden states through each stage, and yields them as they leave it.
 
     The one dictionary is updated in place, so that only one stage's states are alive at a time.
+    With a `replay`, the streams that leave a stage with experts hold its routing.
     """
     streams: Streams = {regime: list(map(opening_stream, batches)) for regime in regimes}
     with _reader(model, programs.backend, plan.reads_ahead) as read:
@@ -40,7 +53,7 @@ def run_stages(
                     for regime in regimes:
                         streams[regime][i] = embed(programs.stage(stage, regime), stage.entering(streams[regime][i]))
             else:
-                _advance(programs, stage, read(stage), streams, threads_for(stage, batches, plan))
+                _advance(programs, stage, read(stage), streams, threads_for(stage, batches, plan), replay)
             yield stage, streams
 
 
@@ -70,12 +83,19 @@ def _reader(model: StagedModel, backend: Backend, reads_ahead: bool) -> Iterator
         yield read
 
 
-def _advance(programs: Programs, stage: Stage, weights: Weights, streams: Streams, threads: int) -> None:
-    def advance(regime: Regime) -> None:
-        run = programs.stage(stage, regime)
-        streams[regime] = jax.block_until_ready([run(weights, stage.entering(each)) for each in streams[regime]])
+def _advance(
+    programs: Programs, stage: Stage, weights: Weights, streams: Streams, threads: int, replay: Replay | None
+) -> None:
+    followers = replay.regimes if replay else ()
 
-    list(map_in_threads(programs.backend, threads, advance, list(streams)))
+    def advance(regime: Regime) -> None:
+        run, entering = programs.stage(stage, regime), map(stage.entering, streams[regime])
+        if replay:
+            entering = map(stage.routed, entering, replay.leaders() if regime in followers else itertools.repeat(None))
+        streams[regime] = jax.block_until_ready([run(weights, each) for each in entering])
+
+    for regimes in filter(None, ([regime for regime in streams if regime not in followers], followers)):
+        list(map_in_threads(programs.backend, threads, advance, regimes))
 
 
 def embedder(stage: Stage, read: Callable[[Weight, Any], Any], tokens: Any) -> Callable[..., Stream]:

@@ -22,10 +22,10 @@ FREE = -1  # in place of a given expert: the router chooses
 
 
 class Routing(NamedTuple):
-    """A block that is given one uses its `experts`, and gives back its own."""
+    """A block that is given one uses its `experts`, and gives back those that it used, with its router's logits."""
 
     experts: Any  # [batch, time, active], in rising order
-    logits: Any = None  # [batch, time, experts]: the router's
+    logits: Any = None  # [batch, time, experts]
 
 
 class Stream(NamedTuple):
@@ -74,6 +74,16 @@ class Stage:
         """The stream as `apply` takes it. Where the decoder begins, the two sides change places."""
         return stream.other._replace(other=stream._replace(other=None)) if self.follows_encoder else stream
 
+    def routed(self, stream: Stream, like: Stream | None = None) -> Stream:
+        """A stream for which `apply` tells its routing, if it has experts.
+
+        It takes those that it chose for the stream that left it as `like`, or else its own.
+        """
+        if not self.active_experts:
+            return stream._replace(routing=None)
+        free = np.full((*stream.tokens.shape, self.active_experts), FREE, np.int32)
+        return stream._replace(routing=Routing(like.routing.experts if like and like.routing else free))
+
     def side_of(self, batch: Batch) -> Batch:
         return batch.source if batch.source and self.is_encoder else batch
 
@@ -114,6 +124,10 @@ class StagedModel(Architecture, Protocol):
 def weights_of(model: Architecture) -> dict[str, Weight]:
     weights = [weight for stage in model.stages for weight in stage.weights.values()]
     return {weight.path: weight for weight in [*weights, model.head.weight]}
+
+
+def has_experts(model: Architecture) -> bool:
+    return any(stage.active_experts for stage in model.stages)
 
 
 def layer_of(model: Architecture, scope: str) -> InLayer:

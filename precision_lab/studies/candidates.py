@@ -85,6 +85,7 @@ def _difference(original: Architecture, other: Architecture) -> str | None:
             "hidden units": width,
             "layers": len(blocks),
             "attention heads": max((block.heads for block in blocks), default=0),
+            "experts for each token": max((block.active_experts for block in blocks), default=0),
         }
 
     def shapes(model: Architecture) -> dict[str, list[int]]:

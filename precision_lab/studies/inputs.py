@@ -122,7 +122,9 @@ def with_modules(table: pd.DataFrame, pretrained: StagedModel) -> pd.DataFrame:
     return table
 
 
-def describe_plan(model: StagedModel, windows: Sequence[Window], backend: Backend, regimes: int) -> dict[str, Any]:
+def describe_plan(
+    model: StagedModel, windows: Sequence[Window], backend: Backend, regimes: int, *, routed: bool = False
+) -> dict[str, Any]:
     """For the manifest."""
-    plan = plan_for(model, longest(windows), backend, regimes)
+    plan = plan_for(model, longest(windows), backend, regimes, routed=routed)
     return {"plan": {"device_memory": backend.memory, "resident": isinstance(model, OnDevice), **asdict(plan)}}

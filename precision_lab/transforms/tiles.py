@@ -52,7 +52,7 @@ def product_as_read(
         return jax.lax.dynamic_update_slice_in_dim(results, tile.astype(results.dtype), tiles.starts[i], 0)
 
     blank = at_least_float32(jnp.zeros((len(rows.bits), weights.shape[2 - axis]), x.dtype))
-    return tiles.unsorted(jax.lax.fori_loop(0, tiles.count, fill, blank)).astype(x.dtype)
+    return tiles.unsorted(jax.lax.fori_loop(0, tiles.used, fill, blank)).astype(x.dtype)
 
 
 def _backward(dot: Dot, in_one_sum: bool, saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array, None]:
@@ -67,7 +67,7 @@ def _backward(dot: Dot, in_one_sum: bool, saved: Any, g: jax.Array) -> tuple[jax
         more = total[expert] + dot(cotangents, rows, (((0,), (0,)), ((), ())))
         return jax.lax.dynamic_update_index_in_dim(total, more, expert, 0)
 
-    of_weights = jax.lax.fori_loop(0, tiles.count, add, at_least_float32(jnp.zeros_like(weights)))
+    of_weights = jax.lax.fori_loop(0, tiles.used, add, at_least_float32(jnp.zeros_like(weights)))
     of_rows = product_as_read(dot, lambda expert: expert, g, weights, sizes, axis=0)
     return of_rows, of_weights.astype(weights.dtype), None
 
@@ -76,14 +76,14 @@ tiled_product.defvjp(lambda dot, in_one_sum, *arrays: (tiled_product(dot, in_one
 
 
 class _Tiles(NamedTuple):
-    """The rows of all tokens, sorted by expert and cut into tiles. Only the first `count` tiles are used."""
+    """The rows of all tokens, sorted by expert and cut into tiles. Only the first `used` tiles hold any."""
 
     order: jax.Array  # [batch × time × active]
     has_expert: jax.Array  # [batch, time, active]
     ends: jax.Array  # of each expert's rows
     experts: jax.Array  # of each tile
     starts: jax.Array
-    count: jax.Array
+    used: jax.Array
     length: int
 
     @classmethod

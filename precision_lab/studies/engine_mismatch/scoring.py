@@ -36,7 +36,7 @@ def score(
     if not any((each.logprobs != NOT_GIVEN).any() for each in rollouts):
         raise InputError("No token of these rollouts has a log-probability. Ask the engine for them.")
     others = [Reported(ENGINE, rollouts)]
-    rows, _ = compare_regimes(
+    rows, *_ = compare_regimes(
         model, windows_of(rollouts), regimes, programs, progress, candidates=candidates, others=others
     )
     rows = rows[rows.has_target].rename(columns={"window": "rollout"})

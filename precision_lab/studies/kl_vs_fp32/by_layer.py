@@ -17,6 +17,7 @@ from precision_lab.report.colours import INK
 from precision_lab.report.numbers import magnitude
 
 _CEILING: dict[str, Any] = {"color": INK, "linewidth": 0.9, "dashes": (4, 3)}
+_ALL_TOKENS: dict[str, Any] = _CEILING | {"marker": "_"}
 _IN_REACH = 1e6  # a ceiling this many times the highest peak would flatten the picture
 
 
@@ -32,6 +33,26 @@ def error_by_layer(layers: pd.DataFrame) -> Figure:
         for regime, rows in panel.rows.groupby("regime", sort=False):
             canvas.series(axes, rows.scope.map(places), rows[error], str(regime))
     return canvas.finish(figure, panels)
+
+
+def routing_by_layer(routing: pd.DataFrame) -> Figure:
+    """The share of tokens whose experts differ from FP32's, and FP32's margins, from a mixture's `routing`."""
+    columns = ["regime", "scope", "rerouted_share", "margin_median", "rerouted_margin_median"]
+    figure, panels = canvas.panels(canvas.checked(routing, "routing", columns), 2.0, 1.8)
+    margins = routing[["margin_median", "rerouted_margin_median"]]
+    for panel in panels:
+        above, below = panel.axes
+        canvas.log_axis(below, "y", margins)
+        places = _lay_out(below, panel.rows, "scope", len(panels), "median margin (logits)")
+        canvas.name_axes(above, y="tokens rerouted (%)")
+        everyone = panel.rows.drop_duplicates("scope")
+        below.plot(everyone.scope.map(places), everyone.margin_median, **_ALL_TOKENS)
+        for regime, rows in without_reference(panel.rows, "rerouted_share").groupby("regime", sort=False):
+            canvas.series(above, rows.scope.map(places), 100 * rows.rerouted_share, str(regime))
+            rerouted = rows.rerouted_margin_median.where(rows.rerouted_margin_median > 0)
+            canvas.line(below, rows.scope.map(places), rerouted, str(regime), marker="o", markersize=3.5)
+    panels[0].axes[0].set_ylim(bottom=0)
+    return canvas.finish(figure, panels, Line2D([], [], label="margin of all tokens", **_ALL_TOKENS))
 
 
 def peaks_by_layer(table: pd.DataFrame, formats: Sequence[Any] = ("fp16", "bf16")) -> Figure:

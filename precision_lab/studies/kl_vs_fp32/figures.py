@@ -55,6 +55,12 @@ DETAILS = [
         compares=True,
     ),
     Chart(
+        by_layer.routing_by_layer, "routing", "regime scope rerouted_share", "Routing by layer",
+        "Above, the tokens whose experts differ from FP32's. Below, FP32's margin for those tokens: the gap between "
+        "the router's logits for the last expert that it takes and the first that it passes over.",
+        compares=True,
+    ),
+    Chart(
         by_layer.peaks_by_layer, "layers", "regime scope max_abs", "Hidden-state peaks by layer",
         f"These are the values between layers. Those inside one can be far larger: activation_audit sees them. {TURNS}",
     ),

@@ -6,6 +6,7 @@ import pandas as pd
 from precision_lab.analysis.budgets import BROKEN_KL
 from precision_lab.report.numbers import scientific
 from precision_lab.report.tables import Cells, by_column
+from precision_lab.studies.kl_vs_fp32 import routing
 
 
 def display(summary: pd.DataFrame) -> pd.DataFrame:
@@ -36,6 +37,7 @@ def column(row: Any) -> Cells:
         "KL median": scientific(row.kl_median),
         "KL p99": scientific(row.kl_p99),
         "KL max": scientific(row.kl_max),
+        **routing.cells(row),
         "top-1 flips": f"{row.top1_flips:,} of {row.positions - row.nonfinite_positions:,}",
         ("top-1 flips", "95% interval"): span(row.top1_flip_rate_low, row.top1_flip_rate_high, "{:.2%}".format),
         ("top-1 flips", "by a tie"): f"{row.top1_tied_flips:,}",

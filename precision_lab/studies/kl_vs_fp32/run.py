@@ -18,6 +18,7 @@ from precision_lab.studies.inputs import Inputs, describe_plan, open_any_inputs,
 from precision_lab.studies.kl_vs_fp32.candidates import with_candidates
 from precision_lab.studies.kl_vs_fp32.findings import display, findings
 from precision_lab.studies.kl_vs_fp32.keys import Config
+from precision_lab.studies.kl_vs_fp32.routing import about_routing, with_routing
 
 
 def run(config: Config, context: Context) -> Outcome:
@@ -37,11 +38,11 @@ def compare(
     store_tokens: bool,
 ) -> Outcome:
     model, programs = placed(inputs.pretrained, context.backend), Programs(inputs.pretrained, context.backend)
-    positions, layers = compare_regimes(
-        model, inputs.windows, regimes, programs, context.progress, candidates=candidates
+    positions, layers, routing = compare_regimes(
+        model, inputs.windows, regimes, programs, context.progress, candidates=candidates, routed=True
     )
     run_in = [*regimes, *(candidate.regime for candidate in candidates)]
-    summary = summarise(positions).assign(emulated=list(map(context.backend.emulates, run_in)))
+    summary = with_routing(summarise(positions), positions).assign(emulated=list(map(context.backend.emulates, run_in)))
     if store_tokens:
         positions = _spell(positions, inputs.tokenizer)
     else:  # the predictions would give the text away too
@@ -49,10 +50,11 @@ def compare(
     subject = StagedSubject(model, inputs.windows, programs)
     fusion = _about_fusion(subject, dict(zip(regimes, summary.kl_mean[: len(regimes)], strict=True)))
     return Outcome(
-        tables={"summary": summary, "positions": positions, "layers": layers},
+        tables={"summary": summary, "positions": positions, "layers": layers}
+        | ({} if routing is None else {"routing": routing}),
         display=display(summary),
-        findings=findings(summary, layers) + fusion,
-        identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(run_in)),
+        findings=findings(summary, layers) + fusion + about_routing(summary, routing),
+        identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(run_in), routed=True),
     )
 
 
