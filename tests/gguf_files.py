@@ -12,8 +12,10 @@ from safetensors.numpy import load_file
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "mistral": gguf.MODEL_ARCH.LLAMA,
+    "mixtral": gguf.MODEL_ARCH.LLAMA,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
     "gpt2": gguf.MODEL_ARCH.GPT2,
     "gpt_neox": gguf.MODEL_ARCH.GPTNEOX,
@@ -40,7 +42,7 @@ def convert(folder, file, dtype="F16", metadata=None, tensors=None):
             writer.add_key_value(key, value, _VALUE_TYPES.get(type(value)) or gguf.GGUFValueType.get_type(value))
     for name, values in (weights | (tensors or {})).items():
         if values is not None:
-            is_wide = values.ndim == 1 or name == "position_embd.weight"
+            is_wide = values.ndim == 1 or name.endswith(("position_embd.weight", "ffn_gate_inp.weight"))
             kind = gguf.GGMLQuantizationType["F32" if is_wide else dtype]
             writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
     return finish(writer)
@@ -103,6 +105,9 @@ def _settings(config):
         "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
         "rope.dimension_count": _head_size(config),
         "rope.freq_base": float(rope["rope_theta"]),
+        "expert_count": config.get("num_experts") or config.get("num_local_experts"),
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
     }
     if (scaling := rope.get("rope_type") or rope.get("type")) in ("linear", "yarn"):
         settings |= {
@@ -123,12 +128,16 @@ def _settings(config):
 def _weights(folder, config):
     kind, rope = config["model_type"], _rope(config)
     names = gguf.get_tensor_name_map(ARCHITECTURES[kind], _settings(config)["block_count"])
+    stored = {name: x for shard in sorted(folder.glob("*.safetensors")) for name, x in load_file(shard).items()}
+    for first in [name for name in stored if ".experts.0." in name]:
+        count = _settings(config)["expert_count"]
+        experts = [stored.pop(first.replace(".experts.0.", f".experts.{i}.")) for i in range(count)]
+        stored[first.replace(".experts.0.", ".experts.")] = np.stack(experts)
     weights = {}
-    for shard in sorted(folder.glob("*.safetensors")):
-        for name, values in load_file(shard).items():
-            if not name.endswith((".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")):
-                renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
-                weights[renamed] = _laid_out(renamed, values.astype(np.float32), config)
+    for name, values in stored.items():
+        if not name.endswith((".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")):
+            renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
+            weights[renamed] = _laid_out(renamed, values.astype(np.float32), config)
     if rope.get("rope_type") == "llama3":
         weights["rope_freqs.weight"] = _llama3_divisors(rope, _head_size(config))
     return weights
@@ -136,7 +145,7 @@ def _weights(folder, config):
 
 def _laid_out(name, values, config):
     kind, part = config["model_type"], name.split(".")[-2]
-    if kind in ("llama", "mistral") and part in ("attn_q", "attn_k"):  # RoPE's pairs become neighbours
+    if ARCHITECTURES[kind] == gguf.MODEL_ARCH.LLAMA and part in ("attn_q", "attn_k"):  # RoPE's pairs become neighbours
         return values.reshape(-1, 2, _head_size(config) // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
     if kind == "gpt_neox" and part == "attn_qkv":  # all of Q, then K, then V
         return values.reshape(-1, 3, _head_size(config), *values.shape[1:]).swapaxes(0, 1).reshape(values.shape)

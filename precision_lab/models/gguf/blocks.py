@@ -2,11 +2,12 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gguf
 import numpy as np
 
+from precision_lab.models.weights.experts import aligned_array
 from precision_lab.models.weights.tensors import Decoded, Tensor
 
 _RUN = 2**17  # values that are decoded at a time, so that the temporaries stay in the processor's cache
@@ -66,6 +67,17 @@ def with_scales(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], set[str]
     return tensors | scaled, scales
 
 
+def experts_of(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The matrices of a tensor [experts, outputs, inputs], so that a few rows of one can be read alone."""
+
+    def part(whole: Tensor, i: int) -> Tensor:
+        size = whole.bytes // whole.shape[0]
+        own = replace(whole, shape=whole.shape[1:] or (1,), offset=whole.offset + i % whole.shape[0] * size, bytes=size)
+        return replace(own, scale=part(own.scale, i)) if isinstance(own, ScaledBlocks) else own
+
+    return tuple(part(tensor, i) for i in range(tensor.shape[0]))
+
+
 def block_of(dtype: str) -> tuple[int, int]:
     """The values and the bytes in one block."""
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
@@ -83,7 +95,7 @@ def can_decode(dtype: str) -> bool:
 def _decode(packed: np.ndarray, dtype: str) -> np.ndarray:
     length, size = block_of(dtype)
     blocks, kind, step = packed.reshape(-1, size), gguf.GGMLQuantizationType[dtype], _RUN // length
-    values = np.empty((len(blocks), length), np.float32)
+    values = aligned_array((len(blocks), length), np.dtype(np.float32))
     with np.errstate(all="ignore"):  # a scale that is not finite shows in the results
         for i in range(0, len(blocks), step):
             # As one row, because `gguf` works through 16 rows at a time, however short they are.

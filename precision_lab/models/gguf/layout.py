@@ -8,8 +8,10 @@ import numpy as np
 from precision_lab.errors import InputError
 from precision_lab.models.config import DecoderConfig
 from precision_lab.models.families import FAMILIES, Family
+from precision_lab.models.gguf.blocks import experts_of
 from precision_lab.models.gguf.container import Contents
 from precision_lab.models.gguf.settings import ROPE_DIVISORS, translate
+from precision_lab.models.weights.experts import Stack
 from precision_lab.models.weights.packing import Packing
 from precision_lab.models.weights.tensors import Decoded, Tensor
 
@@ -26,6 +28,10 @@ _IN_BLOCK = {
     "mlp.gate": "ffn_gate",
     "mlp.up": "ffn_up",
     "mlp.down": "ffn_down",
+    "mlp.router": "ffn_gate_inp",
+    "mlp.experts.gate": "ffn_gate_exps",
+    "mlp.experts.up": "ffn_up_exps",
+    "mlp.experts.down": "ffn_down_exps",
     "mlp.post_norm": "post_ffw_norm",
 }
 _MODULES = {"embed": "token_embd", "embed.position": "position_embd", "norm": "output_norm", "head": "output"}
@@ -33,7 +39,7 @@ _MODULES |= {"layers.{}": "blk.{}"} | {f"layers.{{}}.{ours}": f"blk.{{}}.{its}" 
 _FUSED = {f"layers.{{}}.attention.{part}": Packing(part=i, parts=3) for i, part in enumerate("qkv")}
 
 _FUSES_QKV = ("gpt2", "gpt_neox")
-_INTERLEAVES_PAIRS = ("llama",)
+_INTERLEAVES_PAIRS = ("llama", "mixtral")
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,6 @@ def restore(tensors: dict[str, Tensor], model_type: str, config: DecoderConfig) 
             return _Halves(*entry, tensor, config.head_size)
         if config.norm == "rms_plus_one" and layer.endswith("norm"):
             return _LessOne(*entry, tensor)
-        return tensor
+        return Stack(*entry, experts_of(tensor)) if len(tensor.shape) == 3 else tensor
 
     return {path: restored(path, tensor) for path, tensor in tensors.items()}

@@ -75,6 +75,18 @@ class _LlamaKeys(_Keys):
     eps: PositiveFloat = Field(alias="attention.layer_norm_rms_epsilon")
 
 
+class _MixtureKeys(_LlamaKeys):
+    expert_count: PositiveInt
+    expert_used_count: PositiveInt
+
+    def experts(self) -> dict[str, Any]:
+        return {"num_experts": self.expert_count, "num_experts_per_tok": self.expert_used_count}
+
+
+class _Qwen3MoeKeys(_MixtureKeys):
+    expert_feed_forward_length: NonNegativeInt = 0
+
+
 class _GemmaKeys(_LlamaKeys):
     period: PositiveInt = Field(6, alias="attention.sliding_window_pattern")
     sliding_rope_base: PositiveFloat = Field(10_000.0, alias="rope.freq_base_swa")
@@ -107,6 +119,16 @@ def _llama(keys: _LlamaKeys, tensors: Tensors) -> dict[str, Any]:
     if ROPE_DIVISORS in tensors:
         raw["rope_parameters"] = _divided_rope(keys, tensors[ROPE_DIVISORS])
     return raw
+
+
+def _mixtral(keys: _MixtureKeys, tensors: Tensors) -> dict[str, Any]:
+    return _llama(keys, tensors) | keys.experts()
+
+
+def _qwen3_moe(keys: _Qwen3MoeKeys, tensors: Tensors) -> dict[str, Any]:
+    """No file says whether the router's probabilities are scaled to add up to 1. llama.cpp always scales them."""
+    width = keys.expert_feed_forward_length or keys.feed_forward_length // keys.expert_used_count
+    return _like_llama(keys, tensors) | keys.experts() | {"moe_intermediate_size": width, "norm_topk_prob": True}
 
 
 def _divided_rope(keys: _Keys, tensor: Tensor) -> dict[str, Any]:
@@ -149,11 +171,13 @@ def _neox(keys: _NeoxKeys, tensors: Tensors) -> dict[str, Any]:
     }
 
 
-# By `general.architecture`: the `model_type`, the keys, and their translation. A Mistral is a `llama`.
+# By `general.architecture`: the `model_type`, the keys, and their translation. A Mistral is a `llama`,
+# and so is a Mixtral.
 _ARCHITECTURES: dict[str, tuple[str, type[_Keys], Callable[[Any, Tensors], dict[str, Any]]]] = {
     "llama": ("llama", _LlamaKeys, _llama),
     "qwen2": ("qwen2", _LlamaKeys, _like_llama),
     "qwen3": ("qwen3", _LlamaKeys, _like_llama),
+    "qwen3moe": ("qwen3_moe", _Qwen3MoeKeys, _qwen3_moe),
     "gemma3": ("gemma3_text", _GemmaKeys, _gemma3),
     "gpt2": ("gpt2", _Gpt2Keys, _gpt2),
     "gptneox": ("gpt_neox", _NeoxKeys, _neox),
@@ -171,6 +195,8 @@ def translate(contents: Contents) -> dict[str, Any]:
     if "token_embd.weight" not in tensors:
         raise InputError("there is no token_embd.weight. Name a whole model.")
     model_type, schema, own_settings = _ARCHITECTURES[architecture]
+    if architecture == "llama" and metadata.get("llama.expert_count"):
+        model_type, schema, own_settings = "mixtral", _MixtureKeys, _mixtral
     keys = _read_keys(metadata, f"{architecture}.", schema)
     if keys.sliding_window and schema is not _GemmaKeys:
         log.warning("warning: %s.attention.sliding_window is ignored, as llama.cpp ignores it.", architecture)

@@ -36,5 +36,16 @@ def tokenizer_beside(source: Source) -> Path:
     return file
 
 
+def chat_settings(source: Source) -> tuple[dict[str, str], dict[str, str]]:
+    """The file's own chat templates by name, and the special tokens that llama.cpp hands them."""
+    metadata = read_contents(source).metadata
+    tokens = dict(enumerate(_array(metadata, "tokens")))
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    return (
+        {name: text for name, key in keys.items() if isinstance(text := metadata.get(key), str)},
+        {f"{end}_token": tokens.get(metadata.get(f"tokenizer.ggml.{end}_token_id", -1), "") for end in ("bos", "eos")},
+    )
+
+
 def _array(metadata: dict[str, Any], key: str) -> list[Any] | tuple[Any, ...]:
     return values if isinstance(values := metadata.get(f"tokenizer.ggml.{key}"), list | tuple) else ()

@@ -38,7 +38,7 @@ class Stack(Tensor):
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         experts = self.experts[start:stop]
-        stack = _aligned((len(experts), *self.shape[1:]), self._read_as)
+        stack = aligned_array((len(experts), *self.shape[1:]), self._read_as)
         for row, expert in zip(stack, experts, strict=True):
             row[:] = expert.read()
         return stack
@@ -124,7 +124,7 @@ def _stack(name: str, by_number: Mapping[int, Tensor], model: str) -> Stack:
     return Stack(name, first.path, first.dtype, shape, first.offset, size, experts)
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = int(np.prod(shape)) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -26,6 +26,10 @@ CONFIGS = {
     | {"model_type": "qwen2", "head_dim": 16}
     | {"rope_scaling": {"rope_type": "yarn", "factor": 5.0, "original_max_position_embeddings": 120}},
     "qwen3": LLAMA | {"model_type": "qwen3"},
+    "mixtral": LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": LLAMA
+    | {"model_type": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+    | {"norm_topk_prob": True},
     "gemma3": LLAMA
     | {"model_type": "gemma3_text", "query_pre_attn_scalar": 32, "sliding_window": 19, "sliding_window_pattern": 2}
     | {"final_logit_softcapping": 4.0, "rope_local_base_freq": 200.0, "tie_word_embeddings": True}

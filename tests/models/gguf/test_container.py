@@ -65,6 +65,8 @@ def test_a_second_scale_covers_a_tensor_or_each_expert(tmp_path):
     assert_array_equal(a.take(np.array([1, 0])), 3 * plain["a"][::-1])
     assert_array_equal([b.read(0, 1)[0], b.read(1)[0]], [2 * plain["b"][0], 0.5 * plain["b"][1]])
     assert b.stored_bytes == packed["b"].nbytes + 8
+    assert_array_equal([expert.read(1) for expert in blocks.experts_of(b)], b.read()[:, 1:])
+    assert sum(expert.stored_bytes for expert in blocks.experts_of(b)) == b.stored_bytes
 
 
 def test_metadata_of_every_kind_and_an_alignment_of_its_own(tmp_path):
