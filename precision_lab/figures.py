@@ -16,6 +16,7 @@ from precision_lab.studies.format_ladder.figures import format_ladder
 from precision_lab.studies.grad_underflow.figures import gradient_histogram
 from precision_lab.studies.kl_vs_fp32.by_layer import error_by_layer, peaks_by_layer, routing_by_layer
 from precision_lab.studies.kl_vs_fp32.by_position import kl_by_position, kl_distribution
+from precision_lab.studies.kl_vs_fp32.by_size import kl_by_size, worst_tensors
 from precision_lab.studies.kl_vs_fp32.figures import kl_by_regime
 from precision_lab.studies.kl_vs_fp32.shaded_text import shaded_text
 from precision_lab.studies.train.figures import loss_curves
@@ -29,9 +30,11 @@ __all__ = [
     "kl_by_part",
     "kl_by_position",
     "kl_by_regime",
+    "kl_by_size",
     "kl_distribution",
     "loss_curves",
     "peaks_by_layer",
     "routing_by_layer",
     "shaded_text",
+    "worst_tensors",
 ]
