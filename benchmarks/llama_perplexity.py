@@ -27,7 +27,7 @@ def llama_cpp(*words: object) -> str:
 
 def compare(model: str, text: Path, windows: int, mixtures: list[str], scratch: Path) -> pd.DataFrame:
     def perplexity(file: Path, base: Path, *options: str) -> str:
-        sizes = ["-c", LENGTH, "-b", LENGTH, "--chunks", windows]
+        sizes = ["-c", LENGTH, "-b", LENGTH, "--chunks", windows, "--no-warmup"]
         return llama_cpp("llama-perplexity", "-m", file, "-f", text, "--kl-divergence-base", base, *sizes, *options)
 
     def mean_kl(file: Path, base: Path, *options: str) -> float:
@@ -37,17 +37,17 @@ def compare(model: str, text: Path, windows: int, mixtures: list[str], scratch: 
     source = locate(model)
     source.keep("tokenizer.json", "tokenizer_config.json", "model.safetensors")
     folder = source.require("config.json", "Name a Transformers checkpoint.").parent
-    f16, usual, exact = convert(folder, scratch / "f16.gguf"), scratch / "f16.logits", scratch / "f32.logits"
-    perplexity(f16, usual)
-    perplexity(convert(folder, scratch / "f32.gguf", "F32"), exact, *FP32_CACHE)
+    f16 = convert(folder, scratch / "f16.gguf")
     files = {mixture: quantize(f16, scratch / f"{mixture}.gguf", mixture) for mixture in mixtures}
-
     keys = {"text": text, "seq_len": LENGTH, "max_tokens": windows * LENGTH, "regimes": "fp32", "out": scratch}
     run = pl.run("kl_vs_fp32", model=model, candidates=list(files.values()), **keys)
+
+    perplexity(f16, usual := scratch / "f16.logits")
+    perplexity(convert(folder, scratch / "f32.gguf", "F32"), exact := scratch / "f32.logits", *FP32_CACHE)
     tokens, _ = read_logits_file(usual)
     columns = {}
     for mixture, file in files.items():
-        positions = run.table("positions").query("regime == @file.name")
+        positions = run.table("positions").groupby("regime").get_group(file.name)
         np.testing.assert_array_equal(positions.token_id, tokens.ravel(), "The two read different tokens.")
         llama_cpp("llama-quantize", "--allow-requantize", file, decoded := scratch / "decoded.gguf", "F32")
         columns[mixture] = {

@@ -12,6 +12,7 @@ class Cost(NamedTuple):
     seconds: float
     gigabytes: float  # the peak of resident memory
     output: str
+    cpu_seconds: float  # over all threads
 
 
 def whole_process(label: str, command: Sequence[str], environment: Mapping[str, str] = {}) -> Cost:
@@ -21,7 +22,8 @@ def whole_process(label: str, command: Sequence[str], environment: Mapping[str, 
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{label} failed")
-    cost = Cost(time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, output)
+    gigabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    cost = Cost(time.perf_counter() - start, gigabytes, output, usage.ru_utime + usage.ru_stime)
     print(f"{label}: {cost.seconds:.1f} s, {cost.gigabytes:.2f} GB", flush=True)
     return cost
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from precision_lab.data.templates import ChatTemplate
 from precision_lab.errors import InputError
+from precision_lab.models.gguf.vocabulary import chat_settings
 from precision_lab.models.source import Source
 
 log = logging.getLogger(__name__)
@@ -14,7 +15,9 @@ _FILE, _SETTINGS = "chat_template.jinja", "tokenizer_config.json"
 
 
 def find_chat_template(source: Source, now: datetime | None = None) -> ChatTemplate | None:
-    """As in Transformers, files of Jinja come before the tokenizer's settings."""
+    """As in Transformers, files of Jinja come before the tokenizer's settings. A GGUF file's own comes first."""
+    if source.ggufs and (own := chat_settings(source))[0]:
+        return ChatTemplate(source.name, *own, now or datetime.now())
     if source.may_hide(_FILE):
         log.warning("warning: the hub is out of reach, so any %s that %s has is not used.", _FILE, source.name)
     settings = _read_json(source, _SETTINGS)

@@ -10,11 +10,13 @@ import pandas as pd
 from precision_lab.data.windows import load_tokenizer
 from precision_lab.errors import InputError
 from precision_lab.evaluation.weight_errors import HeldAgainst, twins
+from precision_lab.models.differences import other_settings, other_shape
+from precision_lab.models.families import NoFamily
 from precision_lab.models.gguf.padding import padded_like
 from precision_lab.models.gguf.vocabulary import ordinary_tokens
 from precision_lab.models.pretrained import Blueprint, Pretrained, open_config, open_weights
-from precision_lab.models.shipped import as_shipped
-from precision_lab.models.staged import Architecture, count_parameters, weights_of
+from precision_lab.models.shipped import as_shipped, describe_shipped
+from precision_lab.models.staged import count_parameters, weights_of
 from precision_lab.numerics.regime import Regime
 from precision_lab.studies.inputs import Inputs
 from precision_lab.studies.keys import CandidateKeys
@@ -28,6 +30,8 @@ class Opened:
     model: HeldAgainst
     regime: Regime
     pretrained: Pretrained
+    other_settings: list[str]  # than the original's, in words
+    also_quantises: str  # besides its weights, as in `FP8 activations`; or empty
 
     @property
     def bits_per_weight(self) -> float:
@@ -37,7 +41,24 @@ class Opened:
         return 8 * stored / count_parameters(weights.values())
 
     def identity(self) -> dict[str, Any]:
-        return self.pretrained.identity() | {"regime": self.regime.name, "bits_per_weight": self.bits_per_weight}
+        return self.pretrained.identity() | {
+            "regime": self.regime.name,
+            "bits_per_weight": self.bits_per_weight,
+            "also_quantises": self.also_quantises,
+            "other_settings": self.other_settings,
+        }
+
+    def remarks(self) -> list[str]:
+        """Sentences on what, besides its stored weights, sets it apart from the original."""
+        sentences = []
+        if self.other_settings:
+            sentences.append(
+                f"{self.name} is not set up as the original is, so its error is not that of precision alone: "
+                f"{'; '.join(self.other_settings)}. If that is not meant, mend its settings or convert it again."
+            )
+        if self.also_quantises:
+            sentences.append(f"{self.name} ran as its config asks, with {self.also_quantises}.")
+        return sentences
 
     def tensors(self, original: Pretrained) -> pd.DataFrame:
         """A row for each weight, with `relative_error` as ‖W − W₀‖ / ‖W₀‖."""
@@ -63,44 +84,28 @@ def open_candidates(keys: Sequence[CandidateKeys], inputs: Inputs) -> list[Opene
 
 def open_candidate(keys: CandidateKeys, inputs: Inputs) -> Opened:
     """Its shape and its vocabulary are checked before its weights are fetched."""
-    original, blueprint = inputs.pretrained, open_config(keys.model)
+    original = inputs.pretrained
+    blueprint = _open_config(keys.model, original)
     if blueprint.source.ggufs:  # whose weights came with its metadata
         read = max(int(window.text.max()) + 1 for window in inputs.windows)
         tokens = max(read, inputs.tokenizer.get_vocab_size(with_added_tokens=False))
         blueprint = padded_like(open_weights(blueprint), original, tokens)
-    if difference := _difference(original.model, blueprint.model) or _other_tokens(blueprint, inputs):
+    if difference := other_shape(original.model, blueprint.model) or _other_tokens(blueprint, inputs):
         raise InputError(f"{keys.model} is no checkpoint of {original.source.name}: {difference}.")
     pretrained = blueprint if isinstance(blueprint, Pretrained) else open_weights(blueprint)
-    return Opened(keys.label, HeldAgainst(as_shipped(pretrained), original), keys.regime, pretrained)
+    model = HeldAgainst(as_shipped(pretrained), original)
+    settings = other_settings(original.model.config, pretrained.model.config)
+    return Opened(keys.label, model, keys.regime, pretrained, settings, describe_shipped(pretrained))
 
 
-def _difference(original: Architecture, other: Architecture) -> str | None:
-    """The first way in which `other` has another shape."""
-
-    def sizes(model: Architecture) -> dict[str, int]:
-        vocabulary, width = model.head.weight.shape
-        blocks = [stage for stage in model.stages if stage.kind == "block"]
-        return {
-            "tokens in its vocabulary": vocabulary,
-            "hidden units": width,
-            "layers": len(blocks),
-            "attention heads": max((block.heads for block in blocks), default=0),
-            "experts for each token": max((block.active_experts for block in blocks), default=0),
-        }
-
-    def shapes(model: Architecture) -> dict[str, list[int]]:
-        return {f"{s.scope}.{key}": list(w.shape) for s in model.stages for key, w in s.weights.items()}
-
-    for (what, theirs), own in zip(sizes(original).items(), sizes(other).values(), strict=True):
-        if own != theirs:
-            return f"it has {own:,} {what}, and the original has {theirs:,}"
-    expected, found = shapes(original), shapes(other)
-    for name in expected | found:
-        if name not in expected or name not in found:
-            return f"it lacks {name}" if name in expected else f"it has {name}, which the original lacks"
-        if expected[name] != found[name]:
-            return f"its {name} has the shape {found[name]}, and the original's has {expected[name]}"
-    return None
+def _open_config(name: str, original: Pretrained) -> Blueprint:
+    try:
+        return open_config(name)
+    except NoFamily:
+        kind = original.raw_config["model_type"]
+        raise InputError(f"{name} is no checkpoint of {original.source.name}: it is no {kind!r} model.") from None
+    except InputError as error:  # whose way out names the key that checkpoints usually come by
+        raise InputError(str(error).replace("ive model=", "ive candidates=")) from None
 
 
 def _other_tokens(blueprint: Blueprint, inputs: Inputs) -> str | None:

@@ -7,9 +7,15 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
 import precision_lab as pl
+from precision_lab.models.differences import other_settings
+from precision_lab.models.families import read_config
 from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import read_weights
+from precision_lab.studies.candidates import open_candidate
 from precision_lab.studies.experiments import get_experiment
+from precision_lab.studies.inputs import open_inputs
+from precision_lab.studies.keys import CandidateKeys, TextSpec
+from tests.conftest import FIXTURES
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -41,10 +47,12 @@ def run(tiny, halved, tmp_path_factory):
 def test_a_candidate_has_the_kl_between_the_two_whole_models(run, tiny, halved):
     tokens = run.table("positions").query("regime == 'fp32'").token_id.to_numpy()[None]
 
+    model = pl.jit(open_pretrained(str(tiny)).model.__call__)
+
     def log_probabilities(folder):
         pretrained = open_pretrained(str(folder))
         weights = {path: x.astype(np.float32) for path, x in read_weights(pretrained).items()}
-        return log_softmax(np.float64(pretrained.model(weights, tokens)[0]), axis=-1)
+        return log_softmax(np.float64(model(weights, tokens)[0]), axis=-1)
 
     p, q = log_probabilities(tiny), log_probabilities(halved)
     kl = run.table("positions").query("regime == 'halved'").kl
@@ -85,10 +93,53 @@ def test_its_config_names_the_same_candidates_again(run):
         ({"vocab_size": 999}, "it has 999 tokens in its vocabulary, and the original has"),
         ({"num_hidden_layers": 2}, "it has 2 layers, and the original has 3"),
         ({"intermediate_size": 7}, "its layers.0.mlp.down.weight has the shape"),
+        ({"model_type": "phi3"}, "it is no 'llama' model"),
     ],
 )
 def test_another_shape_is_refused_by_name(config, difference, tiny, copy_checkpoint, refusal):
     assert difference in refusal("run", "exp=kl_vs_fp32", f"model={tiny}", f"candidates={copy_checkpoint(**config)}")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("llama", {"max_position_embeddings": 77, "tie_word_embeddings": False}, []),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 1.0, "rope_theta": 50.0}}, []),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, ["the RoPE scaling is linear, and the o"]),
+        ("llama", {"rms_norm_eps": 0.5, "hidden_act": "relu"}, ["the norms' epsilon is 0.5,", "activation is relu,"]),
+        ("mistral", {"sliding_window": None}, ["the sliding window is none in layer 0, and the original's is"]),
+        ("gemma3", {"query_pre_attn_scalar": 4}, ["the scale of attention scores is 0.5 in layer 0,"]),
+        ("qwen3_moe", {"norm_topk_prob": False}, ["norm_topk_prob is false, and the original's is true"]),
+    ],
+)
+def test_settings_differ_where_they_change_the_logits(name, changes, words):
+    raw = json.loads((FIXTURES / name / "config.json").read_text())
+    raw |= {"rope_theta": 50.0, "rope_parameters": None, "rope_scaling": None} if name == "llama" else {}
+    found = other_settings(read_config(raw, name)[1], read_config(raw | changes, name)[1])
+    assert len(found) == len(words)
+    assert all(map(str.startswith, found, words)), found
+
+
+def test_quantised_activations_are_recorded_and_said(copy_checkpoint):
+    inputs = open_inputs(str(copy_checkpoint("stored/original")), TextSpec("bundled:paragraph"), 8)
+    fp8, weights_only = (
+        open_candidate(CandidateKeys(model=str(FIXTURES / "stored" / name)), inputs)
+        for name in ("ct_fp8_dynamic", "ct_w4a16")
+    )
+    assert fp8.identity()["also_quantises"] == "FP8 activations"
+    assert fp8.remarks() == ["ct_fp8_dynamic ran as its config asks, with FP8 activations."]
+    assert not weights_only.remarks()
+
+
+def test_candidates_need_a_model_of_a_known_family(tiny, copy_checkpoint, refusal):
+    model = copy_checkpoint(model_type="granite")
+    assert "without candidates" in refusal("run", "exp=kl_vs_fp32", f"model={model}", f"candidates={tiny}")
+
+
+def test_a_missing_candidate_is_told_of_by_its_own_key(tiny, refusal):
+    assert "no folder ./gone. Give candidates=" in refusal(
+        "run", "exp=kl_vs_fp32", f"model={tiny}", "candidates=./gone"
+    )
 
 
 def test_other_tokens_are_refused_by_name(tiny, copy_checkpoint, refusal):

@@ -27,11 +27,18 @@ def with_candidates(
     ]
     summary = outcome.tables["summary"].assign(bits_per_weight=bits)
     tensors = pd.concat([candidate.tensors(inputs.pretrained) for candidate in candidates], ignore_index=True)
+    remarks = [sentence for candidate in candidates for sentence in candidate.remarks()]
     return dataclasses.replace(
         outcome,
         tables={**outcome.tables, "summary": summary, "tensors": tensors},
         display=display(summary),
-        findings=[*outcome.findings, *_ranking(summary[len(regimes) :]), *_losses(tensors)],
+        findings=[
+            *outcome.findings,
+            *remarks,
+            *_ranking(summary[len(regimes) :]),
+            *_losses(tensors),
+            *_gguf(candidates),
+        ],
         identity={**outcome.identity, "candidates": {each.name: each.identity() for each in candidates}},
     )
 
@@ -44,6 +51,15 @@ def _ranking(rows: pd.DataFrame) -> list[str]:
         for row in rows.sort_values("kl_mean", kind="stable").itertuples()
     ]
     return [f"From the closest candidate to the farthest: {', '.join(ranked)}."]
+
+
+def _gguf(candidates: Sequence[Opened]) -> list[str]:
+    if not any(candidate.pretrained.source.ggufs for candidate in candidates):
+        return []
+    return [
+        "A GGUF file's weights are decoded and multiplied in its regime. llama.cpp also rounds activations and its "
+        "KV cache, which adds to the KL: exp=engine_mismatch measures a running server."
+    ]
 
 
 def _losses(tensors: pd.DataFrame) -> list[str]:
