@@ -161,20 +161,13 @@ def test_accumulation_is_log_log_and_marks_an_overflow(samples):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("value", [0.0, np.nan, np.inf])
 def test_a_single_row_with_nothing_that_a_log_axis_can_show_is_still_drawn(value):
-    floats = [
-        "kl",
-        "kl_mean",
-        "relative_error",
-        "relative_error_mean",
-        "max_abs",
-        "loss",
-        "kl_mean_low",
-        "kl_mean_high",
-    ]
+    floats = ["kl", "kl_mean", "kl_mean_low", "kl_mean_high"]
+    floats += ["relative_error", "relative_error_mean", "max_abs", "loss"]
     names = {"regime": ["fp16"], "accumulator": "fp16", "scope": "embed", "skipped": False, "stored_dtype": "F16"}
     counts = dict.fromkeys(["position", "seed", "step", "length", "loss_scale", "bits_per_value", "bits_per_weight"], 1)
     row = pd.DataFrame(names | counts | dict.fromkeys(floats, value))
-    for name in set(figures.__all__) - {"colour_of", "gradient_histogram", "kl_by_part", "shaded_text"}:
+    others = {"colour_of", "gradient_histogram", "kl_by_part", "routing_by_layer", "shaded_text"}
+    for name in set(figures.__all__) - others:
         figure = getattr(figures, name)(row)
         said = " ".join(word for axes in figure.axes for word in words(axes))
         assert ("NaN" in said or "inf" in said) == (value != 0), name
