@@ -69,8 +69,7 @@ class _Evidence:
         self._run, self._nodes, self._readers = run, run.nodes, _readers(run.nodes)
         self._masks = _masks(reference, self._readers)
         self.peaks, self.own_peaks = _magnitudes(reference, self._masks), _magnitudes(run, self._masks)
-        # An infinity that FP32 has as well, such as a mask's, is by design.
-        self._bad = (np.isnan(run.ranges) | (np.isinf(run.ranges) & (run.ranges != reference.ranges))).any(1)
+        self._bad = _is_bad(reference, run, self._readers)
         self._fresh = run.fresh - reference.fresh
         self._is_premature = _is_premature(reference, run.nodes, self._readers)
         self.matters = _matters(reference, self._readers) | self._is_premature
@@ -131,6 +130,20 @@ def _readers(nodes: Iterable[Node]) -> dict[int, list[int]]:
         for source in node.sources:
             readers[source].append(i)
     return readers
+
+
+def _is_bad(reference: Trace, run: Trace, readers: dict[int, list[int]]) -> np.ndarray:
+    """True for a node with a value that is not finite. An infinity that FP32 has as well is by design.
+
+    But a mask's −inf hides an overflow to −inf. Where one goes in and a fault comes out, it has passed through.
+    """
+    bad = (np.isnan(run.ranges) | (np.isinf(run.ranges) & (run.ranges != reference.ranges))).any(1)
+    may_hold = bad.copy()
+    for i, node in enumerate(run.nodes):
+        may_hold[i] |= run.ranges[i, 0] == -np.inf and may_hold[list(node.sources)].any()
+    for i in reversed(range(len(bad))):
+        bad[i] |= may_hold[i] and bad[readers[i]].any()
+    return bad
 
 
 def _masks(reference: Trace, readers: dict[int, list[int]]) -> np.ndarray:

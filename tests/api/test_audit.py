@@ -90,6 +90,18 @@ def test_a_finite_mask_that_the_cast_makes_infinite_is_one():
     assert "constant -1e+09 becomes -inf; the cast makes a finite mask infinite" in table.note[0]
 
 
+@pytest.mark.parametrize(("first_key", "fate"), [(300, "fatal"), (1, "harmless")])
+def test_an_overflow_downwards_is_followed_through_a_mask(first_key, fate):
+    """The first query sees the first key alone, so that score's overflow leaves it nothing to attend to."""
+
+    def attend(q, k, keep):
+        return jax.nn.softmax(jnp.where(keep, q @ k.T, -jnp.inf))
+
+    keys = np.float32([[first_key], [300], [1], [1], [1], [1]])
+    table = pl.audit(attend, np.full((6, 1), -300, np.float32), keys, CAUSAL[:, :6])
+    assert overflows(table) == [["", "dot_general", fate]]
+
+
 def test_a_destroyed_epsilon_is_no_overflow():
     table = pl.audit(lambda x: x / (abs(x) + 1e-8), np.float32([[0, 1]]))
     assert overflows(table) == [["", "div", "fatal"]]
