@@ -1,4 +1,8 @@
-"""Whether a regime trains as FP32 does. They share seeds, so the evidence is their difference on each seed."""
+"""Whether a regime trains as FP32 does. They share seeds, so the evidence is their difference on each seed.
+
+The interval assumes that differences are roughly normal. It covers the choice of seed alone, on this held-out data and
+at this size and length of training, and reaches 12.7 standard errors with two seeds, 4.3 with three and 2.8 with five.
+"""
 
 import numpy as np
 import pandas as pd

@@ -1,4 +1,9 @@
-"""From conversations to windows, through a model's chat template."""
+"""From conversations to windows, through a model's chat template.
+
+Tokens follow the model's `tokenizer.json`. For SmolLM2, `AutoTokenizer` in Transformers 5.27 drops that file's rule for
+digits, and so splits white space before a digit differently. A template that writes the date gives other tokens on
+another day.
+"""
 
 import functools
 import logging

@@ -1,4 +1,9 @@
-"""Which faster products a device may be trusted with: three BF16 passes for FP32's, and native FP8."""
+"""Which faster products a device may be trusted with: three BF16 passes for FP32's, and native FP8.
+
+Tensor cores may truncate as they accumulate, so both are tried on long sums. Native FP8 must also be seen to call
+cuBLASLt's FP8 kernel: a CPU widens the operands, and so does XLA for a GPU before Ada. A TPU's program does not tell,
+so a TPU emulates.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,10 @@
-"""Gradient underflow as tables, for a checkpoint on a text or for any loss function."""
+"""Gradient underflow as tables, for a checkpoint on a text or for any loss function.
+
+Predictions see weights and the outputs of linear layers. Another cotangent can overflow first, which only the realised
+figures show. A realised zero can be a cancellation, as BF16's few are. Under a recipe, an activation's gradient is read
+as the recipe has rounded it. XLA on a CPU flushes FP32 values under 2⁻¹²⁶, so those are zero in the reference too.
+Where a `tanh` saturates, whether FP32's gradient is exactly zero depends on the library, and so does `nonzero`.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,13 @@
-"""Recipes: how the operands of a matrix product are scaled into a narrow format."""
+"""Recipes: how the operands of a matrix product are scaled into a narrow format.
+
+By its documentation, Transformer Engine's defaults differ from these as follows. It was not run against them.
+
+- `fp8`: in `Float8CurrentScaling` one scale spans the whole batch, and `DelayedScaling` takes it from earlier steps.
+- `fp8_block`: `Float8BlockScaling` has powers of two for scales. Here they are any FP32 value, as in DeepSeek-V3.
+- `mxfp8`: `MXFP8BlockScaling` rounds the scale's exponent up, which is `mxfp8_ceil`.
+- `nvfp4`: `NVFP4BlockScaling` has 16×16 blocks of weights, rounds gradients stochastically, and applies a random
+  Hadamard transform to the operands of the weight gradient.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal

@@ -1,4 +1,8 @@
-"""How a trial ends, and how soon it can."""
+"""How a trial ends, and how soon it can.
+
+It has `collapsed` when ten steps in a row overflow at the loss scale's floor, or at a static scale. It has `diverged`
+when as many overflow with no scale, or have a loss that is not finite, or is over both 10 and ten times the first.
+"""
 
 import itertools
 import math

@@ -49,6 +49,11 @@ class Task:
     `held_out` is a pair (inputs, targets) of arrays or pytrees of arrays, with examples along the first
     axis. `train` is another, shuffled anew for each epoch, or else a function `train(rng, size)` that
     draws such a pair with a NumPy generator.
+
+    A Linen module is told its mode if it takes `train`, `training`, `is_training` or `deterministic`. An Equinox
+    module may hold no state. The outputs for all of `held_out` must fit in memory. Microbatches count equally, so
+    with a masked loss only `microbatches=1` weighs every token alike. A recipe with one scale for each tensor takes
+    it from the batch, so its scores can move with the batch size.
     """
 
     model: Any

@@ -1,4 +1,8 @@
-"""Narrow accumulators, emulated. Asked for one, a device may well use FP32 and say nothing."""
+"""Narrow accumulators, emulated. Asked for one, a device may well use FP32 and say nothing.
+
+That covers products, convolutions, their reverse-mode gradients and plain sums. Cumulative sums, and the gradients of
+biases and embeddings, are left to the device's own 16-bit additions. An operation in FP32 still accumulates in FP32.
+"""
 
 import functools
 import math

@@ -29,7 +29,7 @@ def autocast(
     The arguments at `param_argnums` are first rounded to the policy's parameter format, and float
     results come back in its output format. The result composes with `jax.grad` and `jax.vmap`.
     An NNX model, as `fn` or as an argument, gets its attribute paths as scopes, and its state is updated.
-    A loss scale is left to the caller, with a warning.
+    A loss scale is left to the caller, with a warning. A regime with fp64 needs `with jax.enable_x64():`.
     Compile it with `precision_lab.jit`: a plain `jax.jit` lets XLA skip roundings.
 
     >>> import jax.numpy as jnp

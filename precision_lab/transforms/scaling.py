@@ -1,4 +1,9 @@
-"""Scaled products. Operands are rounded as a recipe says, and then multiplied in FP32, or by the device in FP8."""
+"""Scaled products. Operands are rounded as a recipe says, and then multiplied in FP32, or by the device in FP8.
+
+Scaled values saturate, but an infinity that reaches a recipe becomes NaN, so that a loss scale still falls. Each
+expert of a ragged product has weight scales of its own. Recipes have reverse-mode derivatives only. In native FP8 each
+window keeps its own scales, so a weight's gradient takes a product for each window, and memory for all of them.
+"""
 
 import functools
 import string
