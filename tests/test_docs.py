@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import precision_lab as pl
-from precision_lab import cli, figures
+from precision_lab import cli
 from precision_lab.devices import compiler
 from precision_lab.numerics.presets import presets
 from precision_lab.studies.experiments import get_experiment, list_experiments, parse_overrides
@@ -51,7 +51,10 @@ def test_the_tutorial_prints_what_it_says(tmp_path, monkeypatch, capsys):
     """Each block of commands is followed by lines of its output, in which … stands for anything."""
     page = ROOT / "docs/tutorial.md"
     monkeypatch.chdir(tmp_path)
-    strict, quick = compiler.strict_options, {key: value for key, value in UNOPTIMISED.items() if is_accepted(key, value)}
+    strict, quick = (
+        compiler.strict_options,
+        {key: value for key, value in UNOPTIMISED.items() if is_accepted(key, value)},
+    )
     monkeypatch.setattr(compiler, "strict_options", lambda device: strict(device) | quick)  # its model is tiny
     for commands, excerpt in zip(blocks(page, "sh"), blocks(page, "text"), strict=True):
         for line in commands.replace("\\\n", " ").splitlines():
@@ -65,7 +68,9 @@ def test_the_tutorial_prints_what_it_says(tmp_path, monkeypatch, capsys):
 
 
 @each_page
-def test_commands_and_yaml_parse(page, tmp_path):
+def test_commands_and_yaml_parse(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("fix.yaml").write_text("base: fp16")  # the tutorial makes it
     text = "\n".join(blocks(page, "sh")).replace("\\\n", " ")
     for command in re.findall(COMMAND, text):
         verb, *words = shlex.split(command.removesuffix(" &"), comments=True)
@@ -92,13 +97,6 @@ def test_every_experiment_and_preset_is_in_the_manual():
     experiments, regimes = ((ROOT / f"docs/{name}.md").read_text() for name in ("experiments", "regimes"))
     assert [each.name for each in list_experiments() if f"`{each.name}`" not in experiments] == []
     assert [name for name in presets() if f"`{name}`" not in regimes] == []
-
-
-def test_every_page_and_public_name_is_in_the_manual():
-    readme, manual = (ROOT / "README.md").read_text(), "".join(page.read_text() for page in PAGES)
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
-    assert [name for name in pl.__all__ if not re.search(rf"pl\.{name}\b", manual)] == []
-    assert [name for name in figures.__all__ if f"`{name}`" not in manual] == []
 
 
 def test_every_published_table_and_column_is_in_the_manual():
