@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "DynamicLossScale": "numerics.loss_scale",
     "Format": "numerics.formats",
+    "GateTripped": "errors",
     "InputError": "errors",
     "NoOpLossScale": "numerics.loss_scale",
     "Policy": "numerics.policy",
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from precision_lab.api import find_policy as find_policy
     from precision_lab.api import from_torch as from_torch
     from precision_lab.api import gradient_underflow as gradient_underflow
+    from precision_lab.errors import GateTripped as GateTripped
     from precision_lab.errors import InputError as InputError
     from precision_lab.gradients.tracking import track_underflow as track_underflow
     from precision_lab.gradients.tracking import underflow_table as underflow_table

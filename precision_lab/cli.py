@@ -1,21 +1,24 @@
 """The command line. JAX is imported only by the verbs that compute, and only once their input is sound."""
 
+import contextlib
+import functools
 import json
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pydantic
 
 from precision_lab import __version__
+from precision_lab.analysis.budgets import DIFF_TOLERANCE
 from precision_lab.devices.offline import prepare_tpu_compiler
 from precision_lab.errors import DiskFault, InputError, unknown
 from precision_lab.exits import Status, supervise
 from precision_lab.numerics.formats import BY_NAME
 from precision_lab.numerics.presets import get_regime, presets
-from precision_lab.records import Record, validate
+from precision_lab.records import Lowered, Record, validate
 from precision_lab.report.lines import print_pairs, say
 from precision_lab.studies.experiments import (
     Experiment,
@@ -29,6 +32,12 @@ from precision_lab.studies.keys import DeviceMemory, Hosts, Location, Mesh, Plat
 from precision_lab.studies.throughput.keys import Shape
 from precision_lab.yaml_files import names_yaml_file, read_mapping
 
+if TYPE_CHECKING:
+    from precision_lab.runs.results import Run
+
+_FORMS = ("--json", "--markdown")
+_Form = str | None
+
 USAGE = """\
 What FP32, BF16, FP16 and FP8 do to your model.
 
@@ -37,10 +46,13 @@ usage: python -m precision_lab VERB …   (or: precision-lab VERB …)
   run exp=NAME_OR_FILE [key=value …]   Run an experiment, print its findings and store the run
   resume RUN [hosts.…] [mesh.…]        Finish an interrupted training run, given its folder
   report RUN [RUN …] [out=FILE]        One HTML page, with several runs side by side
+  diff OLD NEW [fail_on=worse]         What moved between two stored runs of one study
   list [NAME]                          Experiments and regimes; or one experiment's keys, or one regime
   explain regime=… model=…             The format of every operation, grouped by scope
   doctor [platform=…] [model=…]        What this device really does with each format, and the plan for it
   doctor target=v5e:2x2 [regimes=…]    What the TPU compiler makes of each regime, with no TPU
+
+run, resume, report and diff take --json, which prints a line for each run, or --markdown.
 
 examples:
   python -m precision_lab run exp=kl_vs_fp32
@@ -71,27 +83,48 @@ def _dispatch(verb: str = "help", *words: str) -> int:
         return _VERBS[verb.lower()](words)
     except DiskFault as error:
         for finding in error.findings:
-            say(finding)
+            say(finding, stderr=bool(set(_FORMS) & set(words)))
         raise
 
 
 def _run(words: Sequence[str]) -> int:
+    words, form = _without_form(words)
     overrides = parse_overrides(words)
     if "exp" not in overrides:
         raise InputError("Name an experiment, as in `run exp=kl_vs_fp32`. `list` shows them all.")
     jobs = get_experiment(str(overrides.pop("exp"))).jobs(overrides)
 
-    from precision_lab.devices.hosts import is_writer
-    from precision_lab.report.terminal import print_run
     from precision_lab.runner import execute
 
-    is_tripped = False
-    for job in jobs:
-        run = execute(job)
-        if is_writer():
-            print_run(run)
-        is_tripped |= run.manifest["gate_tripped"]
-    return Status.GATE_TRIPPED if is_tripped else Status.DONE
+    return max(_conclude(functools.partial(execute, job), form) for job in jobs)
+
+
+def _conclude(work: Callable[[], "Run"], form: _Form) -> int:
+    from precision_lab.devices.hosts import is_writer
+
+    with contextlib.redirect_stdout(sys.stderr if form else sys.stdout):  # a task of the user's may print
+        run = work()
+    if is_writer():
+        _print_run(run, form)
+    return Status.GATE_TRIPPED if run.manifest.get("gate_tripped") else Status.DONE
+
+
+def _print_run(run: "Run", form: _Form) -> None:
+    from precision_lab.report.exchange import run_as_json, run_as_markdown
+    from precision_lab.report.terminal import print_run
+
+    if form:
+        print((run_as_json if form == "--json" else run_as_markdown)(run), flush=True)
+    else:
+        print_run(run)
+
+
+def _without_form(words: Sequence[str]) -> tuple[list[str], _Form]:
+    """The other words, and the option that says in what form to print, if there is one."""
+    forms = [form for form in _FORMS if form in words]
+    if len(forms) > 1:
+        raise InputError("Give --json or --markdown. `report RUN` prints a stored run in the other.")
+    return [word for word in words if word not in forms], forms[0] if forms else None
 
 
 class _ResumeKeys(Record):
@@ -100,34 +133,43 @@ class _ResumeKeys(Record):
 
 
 def _resume(words: Sequence[str]) -> int:
+    words, form = _without_form(words)
     folders = [word for word in words if not word.lower().startswith(("hosts.", "mesh.", "hosts=", "mesh="))]
     if len(folders) != 1 or not (path := Path(folders[0]).expanduser()).is_dir():
         raise InputError("Name the folder of one run, as in `resume results/20250101-120000-train-1a2b3c`.")
     keys = parse_overrides(word for word in words if word not in folders)
     validate(_ResumeKeys, nest(keys))
 
-    from precision_lab.devices.hosts import is_writer
-    from precision_lab.report.terminal import print_run
     from precision_lab.runner import resume
 
-    run = resume(path, keys)
-    if is_writer():
-        print_run(run)
-    return Status.GATE_TRIPPED if run.manifest["gate_tripped"] else Status.DONE
+    return _conclude(functools.partial(resume, path, keys), form)
 
 
 class _ReportKeys(Record):
     out: Location | None = None
 
 
+def _folders_and_keys(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    is_folder = {word: ("=" not in word and word[:2] != "--") or Path(word).expanduser().is_dir() for word in words}
+    return list(filter(is_folder.get, words)), parse_overrides(word for word in words if not is_folder[word])
+
+
 def _report(words: Sequence[str]) -> int:
-    folders = [word for word in words if "=" not in word or Path(word).expanduser().is_dir()]
-    keys = validate(_ReportKeys, parse_overrides(word for word in words if word not in folders))
+    words, form = _without_form(words)
+    folders, given = _folders_and_keys(words)
+    keys = validate(_ReportKeys, given)
     if not folders:
         raise InputError("Name the folders of runs, as in `report results/20250101-120000-train-1a2b3c`.")
 
-    from precision_lab.report.export import export
+    from precision_lab.report.export import export, run_folder
+    from precision_lab.runs.results import open_finished
 
+    if form:
+        if keys.out:
+            raise InputError(f"{form} prints, and writes no page. Leave out= out, and redirect the output.")
+        for run in [open_finished(run_folder(folder)) for folder in folders]:
+            _print_run(run, form)
+        return Status.DONE
     made = export(folders, keys.out, charts_of)
     if len(made.runs) > 1:
         print_pairs({letter: run.name for letter, run in made.runs.items()})
@@ -135,6 +177,35 @@ def _report(words: Sequence[str]) -> int:
         say(f"warning: {sentence}", stderr=True)
     say(f"Wrote {made.page}")
     return Status.RUN_DAMAGED if made.omissions else Status.DONE
+
+
+class _DiffKeys(Record):
+    fail_on: Annotated[Literal["worse", "changed"] | None, Lowered] = None
+    tolerance: float = pydantic.Field(DIFF_TOLERANCE, ge=0)
+
+
+def _diff(words: Sequence[str]) -> int:
+    words, form = _without_form(words)
+    folders, given = _folders_and_keys(words)
+    keys = validate(_DiffKeys, given)
+    if len(folders) != 2:
+        raise InputError("Name two runs, the old and the new, as in `diff baseline results fail_on=worse`.")
+
+    from precision_lab.report.changes import compare_runs
+    from precision_lab.report.exchange import changes_as_json, changes_as_markdown
+    from precision_lab.runs.results import newest_run
+
+    old, new = (newest_run(Path(folder).expanduser()) for folder in folders)
+    changes = compare_runs(old, new, keys.tolerance)
+    is_tripped = {"worse": changes.is_worse, "changed": changes.has_changed, None: False}[keys.fail_on]
+    if form:
+        print((changes_as_json if form == "--json" else changes_as_markdown)(changes, is_tripped))
+    else:
+        say(f"{new.path} against {old.path}\n", style="bold")
+        say("\n".join([*changes.findings, *["The fail_on gate tripped."] * is_tripped]))
+        for sentence in changes.cautions:
+            say(f"warning: {sentence}", stderr=True)
+    return Status.GATE_TRIPPED if is_tripped else Status.DONE
 
 
 def _list(words: Sequence[str]) -> int:
@@ -265,6 +336,7 @@ _VERBS: dict[str, Callable[[Sequence[str]], int]] = {
     "run": _run,
     "resume": _resume,
     "report": _report,
+    "diff": _diff,
     "list": _list,
     "explain": _explain,
     "doctor": _doctor,

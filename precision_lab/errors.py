@@ -28,6 +28,10 @@ class HostLost(ConnectionError):
     """Another process of this run has ended, or cannot be reached."""
 
 
+class GateTripped(AssertionError):
+    """A verdict is that of `fail_on`, or worse. It is an assertion's error, so that pytest counts a failure."""
+
+
 def plain(value: object) -> str:
     """`value` with its control characters spelt out, so that a terminal shows them and does not obey."""
     unsafe = ("Cc", "Cs")

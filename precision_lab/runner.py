@@ -6,7 +6,6 @@ import importlib.metadata
 import json
 import logging
 import os
-import platform
 import shlex
 import shutil
 import time
@@ -14,24 +13,22 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from precision_lab import __version__
 from precision_lab.devices.compiler import Backend, get_backend
 from precision_lab.devices.hosts import Team, already_joined, compile_alike, detect, join
 from precision_lab.devices.memory import is_exhaustion
 from precision_lab.devices.product_canaries import with_fast_products
 from precision_lab.errors import DISK_ERRNOS, DiskFault, InputError
-from precision_lab.report.page import render_or_excuse
 from precision_lab.report.terminal import progress_bar
 from precision_lab.runs.interrupts import postponed, raising
 from precision_lab.runs.results import Results, Run, open_run
 from precision_lab.runs.store import CHECKPOINTS, CONFIG, ROLLOUTS, RunFolder, UnwrittenFolder
 from precision_lab.studies.base import Context, Outcome, agree_on_inputs
-from precision_lab.studies.experiments import Job, charts_of, get_experiment
+from precision_lab.studies.experiments import Job, get_experiment
 from precision_lab.studies.keys import PlannedConfig
+from precision_lab.studies.recording import conditions, store
 
 log = logging.getLogger(__name__)
 
-_PACKAGES = ("jax", "jaxlib", "flax", "numpy", "ml_dtypes", "pandas", "tokenizers")
 _SIZES = ("seq_len", "batch_size", "batch_sizes", "new_tokens")
 _TRAINING_PACKAGES = ("optax", "orbax-checkpoint")
 
@@ -120,33 +117,25 @@ def _study(job: Job) -> _Study:
 
 
 def _new_folder(job: Job, backend: Backend) -> RunFolder:
-    team, conditions = backend.team, _conditions(job, backend)
-    _agree_on(job, conditions, team)
+    team, now = backend.team, _conditions(job, backend)
+    _agree_on(job, now, team)
     if not team.is_writer:
         name, manifest = json.loads(team.writers(""))
         return UnwrittenFolder(Path(job.config.out).expanduser() / name, manifest)
-    manifest = {"study": job.study, "sweep": job.swept, **conditions}
+    manifest = {"study": job.study, "sweep": job.swept, **now}
     with raising():
         folder = RunFolder.create(job.config.out, job.experiment, job.to_yaml(), manifest)
     team.writers(json.dumps([folder.path.name, folder.manifest()]))
     return folder
 
 
-def _agree_on(job: Job, conditions: Mapping[str, Any], team: Team) -> None:
+def _agree_on(job: Job, now: Mapping[str, Any], team: Team) -> None:
     team.agree(job.to_yaml(), "The hosts were given different keys. Only hosts.id may differ.")
-    team.agree(conditions, "The hosts differ in their devices or in their packages' versions. Make them alike.")
+    team.agree(now, "The hosts differ in their devices or in their packages' versions. Make them alike.")
 
 
 def _conditions(job: Job, backend: Backend) -> dict[str, Any]:
-    regimes = job.config.regimes_used()
-    packages = (*_PACKAGES, *(_TRAINING_PACKAGES if job.is_resumable else ()))
-    return {
-        "versions": {"precision_lab": __version__, "python": platform.python_version()}
-        | {name: importlib.metadata.version(name) for name in packages},
-        **backend.certify({fmt for regime in regimes for fmt in regime.formats}),
-        "regimes": [regime.to_dict() for regime in regimes],
-        "execution": {regime.name: "emulated" if backend.emulates(regime) else "native" for regime in regimes},
-    }
+    return conditions(job.config.regimes_used(), backend, _TRAINING_PACKAGES if job.is_resumable else ())
 
 
 def _complete(job: Job, study: _Study, backend: Backend, folder: RunFolder) -> Run:
@@ -162,7 +151,7 @@ def _complete(job: Job, study: _Study, backend: Backend, folder: RunFolder) -> R
                 outcome = study(job.config, Context(backend, folder, progress))
             agree_on_inputs(backend, outcome.identity)
             with postponed():  # the work is done, and a second more keeps it
-                _store(outcome, folder, seconds=round(time.perf_counter() - started, 1))
+                store(outcome, folder, seconds=round(time.perf_counter() - started, 1))
     except BaseException as error:
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         with contextlib.suppress(OSError):  # a full disk leaves it marked as running
@@ -176,22 +165,6 @@ def _complete(job: Job, study: _Study, backend: Backend, folder: RunFolder) -> R
         raise fault from error
     backend.team.wait()  # so that any host that shares the folder can read the tables
     return Run(folder.path, folder.manifest())
-
-
-def _store(outcome: Outcome, folder: RunFolder, seconds: float) -> None:
-    try:
-        folder.finish(
-            outcome.tables,
-            lambda manifest: render_or_excuse(Run(folder.path, manifest), charts_of),
-            **outcome.identity,
-            display={"title": outcome.display.index.name, **outcome.display.to_dict("split")},
-            gate_tripped=outcome.gate_tripped,
-            findings=list(outcome.findings),
-            seconds=seconds,
-        )
-    except DiskFault as error:
-        error.findings = outcome.findings
-        raise
 
 
 def _in_plain_words(error: BaseException, job: Job, backend: Backend, folder: RunFolder) -> BaseException:

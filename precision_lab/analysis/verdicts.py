@@ -11,8 +11,10 @@ from precision_lab.analysis.ranges import CLIPS, FATAL, ZEROES
 from precision_lab.analysis.ranking import worst
 from precision_lab.numerics.formats import get_format
 
-# From best to worst. What is unverified may well be degraded, so it trips every gate but `broken`.
-VERDICTS = ("safe", "tight", "degraded", "unverified", "broken")
+
+def grade(error: float, budget: float) -> str:
+    """The budget decides first, so one of 0.5 passes what would otherwise be broken. NaN is broken."""
+    return "safe" if error <= budget else "degraded" if error < BROKEN_KL else "broken"
 
 
 def doubted(verdict: str, doubts: Collection[str]) -> str:
@@ -37,7 +39,7 @@ def judge(error: float, operations: pd.DataFrame, budget: float, headroom: float
     first = faults.iloc[0] if len(faults) else None
     peak = tightest(operations)
 
-    verdict = "safe" if error <= budget else "degraded" if error < BROKEN_KL else "broken"
+    verdict = grade(error, budget)
     if verdict == "safe" and (operations.headroom[operations.matters] < headroom).any():
         verdict = "tight"
     return {

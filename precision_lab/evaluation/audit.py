@@ -61,19 +61,24 @@ def _judged(subject: Subject, regimes: Sequence[Regime], budget: float, headroom
 
 def _judge(measured: Measurement, table: pd.DataFrame, budget: float, headroom: float) -> Audit:
     judgement: dict[str, Any] = judge(measured.error, table, budget, headroom) | {"kl_if_promoted": math.nan}
-    verdict, opening = judgement["verdict"], []
+    verdict, reasons = on_its_grounds(judgement["verdict"], measured, budget)
+    if judgement["verdict"] == "tight":
+        reasons.insert(0, f"A peak of {judgement['peak']:.4g} leaves a headroom of only {judgement['headroom']:.2g}.")
+    if constant := measured.constant:
+        judgement |= {"first_scope": constant.site.scope, "first_op": constant.primitive, "cause": "constant"}
+    return Audit(measured, table, judgement | {"verdict": verdict}, reasons)
+
+
+def on_its_grounds(verdict: str, measured: Measurement, budget: float) -> tuple[str, list[str]]:
+    """What becomes of a verdict on the figures alone, given all else that is known; and the reasons."""
+    opening = []
     if measured.is_fp32s_fault:
         verdict = "unverified"
-    elif verdict == "tight":
-        opening = [f"A peak of {judgement['peak']:.4g} leaves a headroom of only {judgement['headroom']:.2g}."]
-    elif verdict != "safe":
+    elif verdict in ("degraded", "broken"):
         opening = [measured.statement + ("." if math.isnan(measured.error) else f", over the budget of {budget:g}.")]
     elif measured.changes_decisions:
         verdict = "tight"
-    if constant := measured.constant:
-        judgement |= {"first_scope": constant.site.scope, "first_op": constant.primitive, "cause": "constant"}
-    reasons = [*opening, *measured.remarks, *measured.doubts]
-    return Audit(measured, table, judgement | {"verdict": doubted(verdict, measured.doubts)}, reasons)
+    return doubted(verdict, measured.doubts), [*opening, *measured.remarks, *measured.doubts]
 
 
 def _blame_rounding(subject: Subject, regime: Regime, table: pd.DataFrame) -> dict[str, Any]:

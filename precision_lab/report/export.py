@@ -24,7 +24,7 @@ class Export:
 
 def export(folders: Sequence[str], out: str | None, charts_of: ChartsOf) -> Export:
     """Writes the page of all that is sound in `folders`."""
-    paths = {path.resolve(): path for path in map(_folder, folders)}
+    paths = {path.resolve(): path for path in map(run_folder, folders)}
     sound, faults = [], {}
     for resolved, path in paths.items():
         try:
@@ -45,7 +45,7 @@ def export(folders: Sequence[str], out: str | None, charts_of: ChartsOf) -> Expo
     return Export(target, runs, differences(runs), omissions)
 
 
-def _folder(folder: str) -> Path:
+def run_folder(folder: str) -> Path:
     if not (path := Path(folder).expanduser()).is_dir():
         raise InputError(
             f"There is no folder {folder}. Name a run's own, such as results/20250101-120000-train-1a2b3c."

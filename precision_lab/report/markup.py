@@ -9,6 +9,7 @@ import markupsafe
 from precision_lab.errors import plain
 from precision_lab.report.colours import colour_of
 from precision_lab.report.numbers import scientific
+from precision_lab.runs.findings import split_code
 
 TEMPLATES = Path(__file__).with_name("templates")
 
@@ -22,7 +23,7 @@ def fill(template: Path, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"colour": colour_of, "scientific": scientific, "swatch": _swatch}
+    environment.filters |= {"colour": colour_of, "scientific": scientific, "split_code": split_code, "swatch": _swatch}
     return environment.get_template(template.name).render(values)
 
 

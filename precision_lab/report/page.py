@@ -19,6 +19,7 @@ from precision_lab.report.labels import differing
 from precision_lab.report.markup import TEMPLATES, fill
 from precision_lab.report.tables import headlines, listing
 from precision_lab.runs.results import Run, read_whole
+from precision_lab.runs.verdicts import SEVERITY, verdicts_of
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,8 @@ def render(runs: Sequence[Run], charts_of: ChartsOf, left_out: Sequence[str] = (
         several=len(runs) > 1,
         labels=labels,
         facts={letter: _facts(run.manifest) for letter, run in by_letter.items()},
+        verdicts={letter: verdicts_of(tables) for letter, (tables, _) in stored.items()},
+        severity=SEVERITY,
         left_out=left_out,
         differences=differences(by_letter),
         cautions={letter: cautions(run, stored[letter][1]) for letter, run in by_letter.items()},

@@ -12,7 +12,7 @@ from precision_lab.runs.results import Run
 from precision_lab.runs.store import CONFIG
 from precision_lab.yaml_files import dump_yaml
 
-_SHOWN_ELSEWHERE = {"findings", "display", "regimes", "execution", "tables", "status", "gate_tripped"}
+_SHOWN_ELSEWHERE = {"findings", "notes", "display", "regimes", "execution", "tables", "status", "gate_tripped"}
 _FIRST = ("run", "experiment", "study", "sweep", "started", "seconds", "model", "text", "verify_text", "device")
 
 
@@ -40,6 +40,16 @@ def records(runs: Mapping[str, Run]) -> list[tuple[str, list[list[tuple[str, str
     keys = dict.fromkeys([*_FIRST, *(key for manifest in manifests for key in manifest if key not in _SHOWN_ELSEWHERE)])
     rows = [(key.replace("_", " "), [_parts(key, manifest.get(key)) for manifest in manifests]) for key in keys]
     return [(key, cells) for key, cells in rows if any(cells)]
+
+
+def heading(manifest: Mapping[str, Any]) -> str:
+    parts = [manifest["experiment"], *(f"{key}={value}" for key, value in manifest.get("sweep", {}).items())]
+    if model := manifest.get("model"):
+        parts.append(model["name"])
+    if text := manifest.get("text"):
+        parts.append(text_heading(text))
+    parts.append(manifest["device"]["kind"] + ("" if manifest["strict"] else ", NOT STRICT: XLA may skip roundings"))
+    return " | ".join(parts)
 
 
 def text_heading(text: Mapping[str, Any]) -> str:

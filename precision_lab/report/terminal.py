@@ -1,7 +1,7 @@
 """Printing. Everything goes out as plain text, so that no user's words are read as markup or escapes."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pandas as pd
@@ -15,17 +15,17 @@ from rich.text import Text
 from precision_lab.errors import plain
 from precision_lab.numerics.presets import get_regime
 from precision_lab.report.lines import print_pairs, say
-from precision_lab.report.provenance import about_candidate, about_plan, about_products, text_heading
+from precision_lab.report.provenance import about_candidate, about_plan, about_products, heading
 from precision_lab.runs.results import Run
 
 
 def print_run(run: Run) -> None:
     manifest = run.manifest
-    say(_heading(manifest), style="bold")
-    shown = manifest["display"]
-    print_table(
-        pd.DataFrame(shown["data"], index=pd.Index(shown["index"], name=shown["title"]), columns=shown["columns"])
-    )
+    say(f"{heading(manifest)}\n", style="bold")
+    print_findings(run.answer)
+    print_table(run.shown)
+    print_findings(run.notes)
+    say("")
     products, regimes = manifest.get("products", {}), map(get_regime, manifest.get("regimes", []))
     described = {each.name: each.describe(native_fp8=products.get("native_fp8", False)) for each in regimes}
     print_pairs(described | {name: about_candidate(each) for name, each in manifest.get("candidates", {}).items()})
@@ -33,8 +33,11 @@ def print_run(run: Run) -> None:
         say(f"\n{sentence}")
     if (plan := manifest.get("plan", {})).get("device_memory"):
         say(f"\n{about_plan(plan)}")
-    say(f"\nStored in {run.path}\n")
-    for finding in run.findings:
+    say(f"\nStored in {run.path}" + "\nThe fail_on gate tripped." * manifest["gate_tripped"])
+
+
+def print_findings(findings: Iterable[str]) -> None:
+    for finding in findings:
         say(finding)
 
 
@@ -70,13 +73,3 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
 
 def _width(columns: list[list[str]]) -> int:
     return sum(max(map(cell_len, column)) + 3 for column in columns) - 3
-
-
-def _heading(manifest: Mapping[str, Any]) -> str:
-    parts = [manifest["experiment"], *(f"{key}={value}" for key, value in manifest.get("sweep", {}).items())]
-    if model := manifest.get("model"):
-        parts.append(model["name"])
-    if text := manifest.get("text"):
-        parts.append(text_heading(text))
-    parts.append(manifest["device"]["kind"] + ("" if manifest["strict"] else ", NOT STRICT: XLA may skip roundings"))
-    return " | ".join(parts)

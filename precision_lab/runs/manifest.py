@@ -66,6 +66,7 @@ class Manifest(_Part):
     products: dict[str, Any] = {}
     tables: list[str] = []
     findings: list[str] = []
+    notes: int = 0
     regimes: list[_Regime] = []
     canaries: list[_Canary] = []
 

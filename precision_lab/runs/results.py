@@ -10,10 +10,12 @@ from typing import Any
 
 import pandas as pd
 
-from precision_lab.errors import DamagedRun, InputError, unknown
+from precision_lab.errors import DamagedRun, GateTripped, InputError, unknown
 from precision_lab.runs.damage import UNREADABLE, cut_files, describe_damage
+from precision_lab.runs.findings import as_html
 from precision_lab.runs.manifest import Manifest
 from precision_lab.runs.store import CONFIG, FORMAT_VERSION, MANIFEST, SUMMARY
+from precision_lab.runs.verdicts import headline_table, verdicts_of
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,28 @@ class Run:
         return self.manifest.get("findings", [])
 
     @property
+    def answer(self) -> list[str]:
+        """The findings that come first: the verdicts, their causes, and the next command to type."""
+        return self.findings[: len(self.findings) - self.manifest.get("notes", 0)]
+
+    @property
+    def notes(self) -> list[str]:
+        """The other findings: method and caveats."""
+        return self.findings[len(self.answer) :]
+
+    @property
+    def verdicts(self) -> dict[str, str]:
+        """By regime or candidate. It is empty for a study that gives none."""
+        name = headline_table(self.tables)
+        return verdicts_of({name: self.table(name)})
+
+    @property
+    def shown(self) -> pd.DataFrame:
+        """The table that the run printed, as text."""
+        stored = self.manifest.get("display", {"title": None, "index": [], "columns": [], "data": []})
+        return pd.DataFrame(stored["data"], pd.Index(stored["index"], name=stored["title"]), stored["columns"])
+
+    @property
     def labels(self) -> dict[str, Any]:
         """The columns that mark this run's rows in a table of several."""
         swept = self.manifest.get("sweep", {})
@@ -61,6 +85,14 @@ class Run:
             raise DamagedRun(f"Cannot read {error.filename}: {error.strerror}.") from None
         except UNREADABLE:
             raise DamagedRun(f"The table {name!r} of {self.path} is missing or damaged.") from None
+
+    def raise_if_tripped(self) -> None:
+        """Raises `GateTripped` where the command line would exit with status 1."""
+        if self.manifest.get("gate_tripped"):
+            raise GateTripped("\n".join([*self.answer, f"Stored in {self.path}"]))
+
+    def _repr_html_(self) -> str:
+        return as_html(self.answer) + self.shown.to_html() + as_html([*self.notes, f"Stored in {self.path}"])
 
 
 @dataclass(frozen=True)
@@ -98,6 +130,10 @@ class Results:
                 warnings.warn(f"Skipped: {error}", stacklevel=2)
         empty = pd.DataFrame(columns=["run", "experiment", "device", "model"])
         return pd.concat(frames, ignore_index=True) if frames else empty
+
+    def raise_if_tripped(self) -> None:
+        for run in self.runs:
+            run.raise_if_tripped()
 
 
 def load_results(path: str | os.PathLike[str] = "results") -> Results:
@@ -141,6 +177,14 @@ def open_finished(path: Path) -> Run:
     if (status := (run := open_run(path)).manifest["status"]) != "finished":
         raise InputError(f"{path} is not finished ({status}).")
     return run
+
+
+def newest_run(path: Path) -> Run:
+    """The run in `path`, or else the last to begin among those in its folders. No older one stands in if it failed."""
+    if not path.is_dir():
+        raise InputError(f"There is no folder {path}. Name a run's own, or one that holds runs.")
+    runs = [] if _is_run(path) else [open_run(folder) for folder in path.iterdir() if _is_run(folder)]
+    return open_finished(max(runs, key=lambda run: run.manifest["started"]).path if runs else path)
 
 
 def read_whole(run: Run) -> tuple[dict[str, pd.DataFrame], list[str]]:

@@ -22,9 +22,11 @@ class Context:
 class Outcome:
     tables: Mapping[str, pd.DataFrame]  # `summary` among them
     display: pd.DataFrame  # the printed table, as text; its index is the first column
-    findings: Sequence[str]
+    findings: Sequence[str]  # a verdict for each row, and then the causes
     identity: Mapping[str, Any] = field(default_factory=dict)  # of the model and the text, for the manifest
     gate_tripped: bool = False  # a `fail_on` gate, which makes the command exit with 1
+    next_steps: Sequence[str] = ()  # the commands to type, which follow the findings
+    notes: Sequence[str] = ()  # method and caveats, which follow the table
 
 
 def agree_on_inputs(backend: Backend, identity: Mapping[str, Any]) -> None:

@@ -28,10 +28,12 @@ def compared(**losses):
 
 
 def told(**losses):
-    """The printed verdict of the last regime, and the last sentence."""
+    """The printed verdict of the last regime, and its last sentence."""
     summary, empty = summary_of(**losses), pd.DataFrame(columns=["regime", "step", "kind", "nonzero", "updates"])
     tables = {"summary": summary, "seeds": compare_seeds(summary), "underflow": empty, "updates": empty}
-    return display(tables).loc["  verdict"].iloc[-1], findings(tables)[-1]
+    return display(tables).loc["  verdict"].iloc[-1], [
+        each for each in findings(tables) if not each.startswith("fp32 takes")
+    ][-1]
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5, 20])

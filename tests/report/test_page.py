@@ -14,6 +14,7 @@ from precision_lab.report import page as page_module
 from precision_lab.report.colours import colour_of
 from precision_lab.report.differences import differences
 from precision_lab.report.tables import headlines
+from precision_lab.runs.findings import split_code
 from precision_lab.studies.base import Outcome
 from precision_lab.studies.experiments import charts_of, get_experiment
 from precision_lab.studies.kl_vs_fp32 import run as kl_vs_fp32
@@ -75,9 +76,9 @@ def test_a_real_run_stores_its_page_and_store_tokens_keeps_the_text_out(tiny, tm
     keys = {"model": tiny, "text": tmp_path / "secret.txt", "regimes": "bf16", "out": tmp_path}
     run = pl.run("kl_vs_fp32", store_tokens=False, **keys)
     page = Page((run.path / "report.html").read_text("utf-8"))
-    assert page.under("h2") == ["Findings", "Figures", "Tables", "Regimes", "Provenance"]
+    assert page.under("h2") == ["Figures", "Tables", "Method and caveats", "Regimes", "Provenance"]
     assert len(page.figures) == 5
-    assert all(finding in page.text for finding in run.findings)
+    assert all(part in page.text for finding in run.findings for part in split_code(finding))
     assert pl.get_regime("bf16").describe() in page.text and run.manifest["text"]["sha256"] in page.text
     assert "Z" not in page.under("span", "td") and "token_id" not in page.text
     assert len(page.source) < 150_000

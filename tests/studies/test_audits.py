@@ -51,7 +51,7 @@ def loud_scores(copy_checkpoint):
 def test_a_fault_of_eager_attention_alone_is_said_to_be_so(study, loud_scores, tmp_path):
     run = pl.run(study, model=loud_scores, **SHORT, regimes="fp16", out=tmp_path)
     assert run.summary.regime.tolist() == ["fp32", "fp16"] and np.isnan(run.summary.kl_mean[1])
-    assert "fp16 is broken, but fp16_fused is" in run.findings[-1] and "Transformers by default" in run.findings[-1]
+    assert "fp16 is broken, but fp16_fused is" in run.answer[-2] and "Transformers by default" in run.answer[-2]
 
 
 def test_a_fault_that_fused_kernels_share_is_not_put_down_to_them(faulty, tmp_path):

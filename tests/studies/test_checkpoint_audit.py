@@ -80,7 +80,7 @@ def test_a_known_familys_buffers_and_tied_copies_are_listed_apart(audit, copy_ch
     assert run.summary.overflow.tolist() == [0, 0]
     assert run.summary.kv_bytes_per_token.tolist() == [2 * 2 * 24 * 2] * 2
     assert run.table("headers").query("kind != 'weight'").kind.tolist() == ["buffer", "copy"]
-    assert run.findings[0].endswith("in BF16. Its config.json says float32.")
+    assert run.notes[0].endswith("in BF16. Its config.json says float32.")
 
 
 def test_a_pipeline_in_a_folder_or_on_the_hub(audit, tmp_path, monkeypatch):

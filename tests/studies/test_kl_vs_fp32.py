@@ -35,11 +35,11 @@ def test_three_more_bits_are_about_64_times_closer(run):
     kl = run.summary.set_index("regime").kl_mean
     assert kl["fp32"] == 0 < kl["fp64"] < 1e-9
     assert 32 < kl["bf16"] / kl["fp16"] < 128
-    assert run.findings[-1].startswith(f"fp16 is about {kl['bf16'] / kl['fp16']:.2g} times closer to fp32 than bf16")
+    assert run.findings[2].startswith(f"fp16 is about {kl['bf16'] / kl['fp16']:.2g} times closer to fp32 than bf16")
 
 
 def test_the_stored_run_is_whole_and_names_no_host(run):
-    pd.testing.assert_frame_equal(pd.read_csv(run.path / "summary.csv"), run.summary)
+    pd.testing.assert_frame_equal(pd.read_csv(run.path / "summary.csv", converters={"reason": str}), run.summary)
     manifest = json.loads((run.path / "manifest.json").read_text())
     assert (manifest["format_version"], manifest["status"]) == (1, "finished")
     assert manifest["canaries"] and all(canary["passed"] for canary in manifest["canaries"])
@@ -52,7 +52,7 @@ def test_its_config_reruns_it_and_can_keep_the_text_out(run, cli):
     status, printed = cli("run", f"exp={run.path / 'config.yaml'}", "regimes=bf16", "store_tokens=false", "out=again")
     (again,) = pl.load_results("again")
     assert status == 0
-    assert printed.rstrip().endswith(again.findings[-1])
+    assert printed.index(again.findings[0]) < printed.index("KL mean") < printed.index(again.notes[0])
     assert "bf16 compute, fp32 loss/norm/softmax" in printed
     pd.testing.assert_frame_equal(again.summary, run.summary[:2])
     assert not [column for column in again.table("positions") if "token" in column or "_id" in column]
@@ -68,7 +68,7 @@ def test_overflow_is_a_result_and_is_not_averaged_away(copy_checkpoint, cli, tmp
     status, printed = cli("run", "exp=kl_vs_fp32", f"model={folder}", "text=a.jsonl", "regimes=[fp16]")
     row = pl.load_results().summary.iloc[1]
     assert status == 0
-    assert "fp16 gives non-finite logits at 5 of 9 positions, starting in embed" in printed
+    assert "fp16 is broken: it gives non-finite logits at 5 of 9 positions, starting in embed" in printed
     assert row[["kl_mean", "kl_median", "kl_max", "perplexity", "top1_flip_rate"]].isna().all()
     assert row.kl_mean_finite > 0
 

@@ -55,7 +55,7 @@ def test_rates_have_their_units_and_an_emulated_regime_is_marked():
     assert display(summary).fp32.tolist() == [
         *["natively", "2", "0.5 to 4", "200", "50 to 400", "1,000", "500 to 4,000", "1", "1", "6.0"]
     ]
-    _, bf16, fp8 = findings(summary, 3)
+    bf16, fp8 = findings(summary)
     assert bf16 == "A bf16 step takes 2.00 times as long as fp32's, which is within their spread."
     assert fp8.startswith("A fp8 step takes 5.00 times as long as fp32's. It is emulated")
 

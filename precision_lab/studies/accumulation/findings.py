@@ -21,4 +21,7 @@ def findings(summary: pd.DataFrame) -> list[str]:
     errors, own = rows.relative_error[rows.emulated], rows.relative_error[DEVICE]
     alike = errors[(errors <= _ALIKE * own) & (own <= _ALIKE * errors)].index
     likeness = f"within a factor of {_ALIKE} of {', '.join(alike)}" if len(alike) else "like none of those accumulators"
-    return [*sentences, f"This device's own matmul errs by {scientific(own)} there, {likeness}. The rest are emulated."]
+    return [
+        f"This device's own matmul errs by {scientific(own)} at length {length:,}, {likeness}. The rest are emulated.",
+        *sentences,
+    ]

@@ -12,6 +12,7 @@ from precision_lab.numerics.formats import FP32, FP64, Format
 from precision_lab.studies.accumulation.findings import DEVICE, display, findings
 from precision_lab.studies.accumulation.keys import Config
 from precision_lab.studies.base import Context, Outcome
+from precision_lab.studies.commands import next_step
 from precision_lab.transforms.accumulators import Accumulator
 
 
@@ -31,7 +32,8 @@ def run(config: Config, context: Context) -> Outcome:
         context.progress(1 / len(config.lengths))
     summary = pd.DataFrame(map(_summarise, frames))
     tables = {"summary": summary, "dots": pd.concat(frames, ignore_index=True)}
-    return Outcome(tables, display(summary), findings(summary))
+    step = next_step("see what FP16 accumulators do to a model", "kl_vs_fp32", regimes=["fp16_naive", "fp16_pure"])
+    return Outcome(tables, display(summary), findings(summary), next_steps=[step])
 
 
 def _methods(

@@ -8,6 +8,9 @@ from precision_lab.analysis.ranking import worst
 from precision_lab.numerics.sites import fold_layers
 from precision_lab.report.numbers import count_of, magnitude, percent, scientific
 from precision_lab.report.tables import Cells, by_column
+from precision_lab.runs.verdicts import SEVERITY
+from precision_lab.studies.activation_audit.keys import Config
+from precision_lab.studies.commands import next_step
 
 _EFFECTS = {
     "fatal": "It spreads from there.",
@@ -33,20 +36,42 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
     return by_column({row.regime: column(row) for row in summary.itertuples()})
 
 
-def findings(
+def findings(summary: pd.DataFrame, operations: pd.DataFrame) -> list[str]:
+    return [f"{_verdict(row, own)} {row.reason}".strip() for row, own in _judged(summary, operations)]
+
+
+def next_steps(summary: pd.DataFrame, config: Config) -> list[str]:
+    reference, *rows = summary.itertuples()
+    if reference.nonfinite_positions:
+        return [next_step("look for weights that are not finite", "checkpoint_audit", config)]
+    # An overflow has a smaller fix than rounding has.
+    ranks = {
+        regime: (SEVERITY[row.verdict], row.cause in _EFFECTS)
+        for regime, row in zip(config.regimes[1:], rows, strict=True)
+    }
+    if ranks and ranks[base := max(ranks, key=ranks.__getitem__)][0] >= SEVERITY["degraded"]:
+        return [next_step(f"find the cheapest fix for {base.name}", "find_policy", config, base=base)]
+    purpose = "see what they do to perplexity and to the top token"
+    return [next_step(purpose, "kl_vs_fp32", config, regimes=list(ranks))] if ranks else []
+
+
+def notes(
     summary: pd.DataFrame, operations: pd.DataFrame, massive: pd.DataFrame, lengths: Sequence[int], limit: int
 ) -> list[str]:
     span = f"{min(lengths):,} to {max(lengths):,}" if len(set(lengths)) > 1 else f"{lengths[0]:,}"
-    sentences = [
+    asides = {row.regime: " ".join(_asides(row, own)) for row, own in _judged(summary, operations)}
+    return [
+        *(f"{regime}: {sentences}" for regime, sentences in asides.items() if sentences),
+        *_massive(massive),
         f"Tested on {count_of(len(lengths), 'window')} of {span} tokens, where the model allows "
         f"{limit:,}. Other lengths and other text can reach other peaks.",
-        *_massive(massive),
     ]
-    for row in summary.itertuples():
-        if row.regime != "fp32" or row.verdict != "safe":
-            own = operations[operations.regime == row.regime]
-            sentences.append(" ".join([_verdict(row, own), *_asides(row, own)]))
-    return sentences
+
+
+def _judged(summary: pd.DataFrame, operations: pd.DataFrame) -> list[tuple[Any, pd.DataFrame]]:
+    """Each regime that there is something to say of, with its operations."""
+    rows = [row for row in summary.itertuples() if row.regime != "fp32" or row.verdict != "safe" or len(summary) == 1]
+    return [(row, operations[operations.regime == row.regime]) for row in rows]
 
 
 def _verdict(row: Any, operations: pd.DataFrame) -> str:

@@ -8,7 +8,7 @@ import pandas as pd
 from tokenizers import Tokenizer
 
 from precision_lab.analysis.massive import Largest, largest_entries
-from precision_lab.analysis.verdicts import VERDICTS, tightest
+from precision_lab.analysis.verdicts import tightest
 from precision_lab.data.windows import Window, make_batches
 from precision_lab.evaluation.audit import audit
 from precision_lab.evaluation.programs import Programs
@@ -18,7 +18,8 @@ from precision_lab.evaluation.streaming import run_stages
 from precision_lab.models.staged import StagedModel
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import Site
-from precision_lab.studies.activation_audit.findings import display, findings
+from precision_lab.runs.verdicts import tripping
+from precision_lab.studies.activation_audit.findings import display, findings, next_steps, notes
 from precision_lab.studies.activation_audit.keys import Config
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.inputs import describe_plan, open_any_inputs, with_modules
@@ -30,6 +31,7 @@ def run(config: Config, context: Context) -> Outcome:
     subject = StagedSubject(model, inputs.windows, programs, lambda share: context.progress(0.4 * share))
     audits = audit(subject, regimes, config.kl_budget, config.headroom)
     summary = pd.DataFrame({**each.measurement.figures, **each.judgement} for each in audits)
+    summary["reason"] = [" ".join(each.measurement.doubts) for each in audits]
 
     operations = pd.concat([each.operations for each in audits], keys=summary.regime).reset_index("regime")
     operations = with_modules(operations.reset_index(drop=True), inputs.pretrained)
@@ -37,13 +39,14 @@ def run(config: Config, context: Context) -> Outcome:
     context.progress(0.2)
 
     lengths, limit = [len(window.text) for window in inputs.windows], inputs.pretrained.max_positions
-    worst = max(map(VERDICTS.index, summary.verdict))
     return Outcome(
         tables={"summary": summary, "operations": operations, "peaks": _peaks(operations, model), "massive": massive},
         display=display(summary),
-        findings=findings(summary, operations, massive, lengths, limit) + [s for a in audits for s in a.about_fusion],
+        findings=findings(summary, operations) + [sentence for each in audits for sentence in each.about_fusion],
+        next_steps=next_steps(summary, config),
+        notes=notes(summary, operations, massive, lengths, limit),
         identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(regimes)),
-        gate_tripped=config.fail_on is not None and worst >= VERDICTS.index(config.fail_on),
+        gate_tripped=bool(tripping(dict(zip(summary.regime, summary.verdict, strict=True)), config.fail_on)),
     )
 
 

@@ -20,19 +20,25 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
     return by_column({row.format: _column(row) for row in summary.itertuples()})
 
 
-def findings(
-    summary: pd.DataFrame, tensors: pd.DataFrame, headers: pd.DataFrame, raw_config: Mapping[str, Any]
-) -> list[str]:
+def findings(summary: pd.DataFrame, tensors: pd.DataFrame) -> list[str]:
+    if not summary.elements[0]:
+        return ["There is no float weight to cast."]
+    sentences = [_about(row, tensors[tensors.format == row.format]) for row in summary.itertuples()]
+    if count := summary.nonfinite[0]:
+        sentences.insert(
+            0, f"{count:,} weights are already NaN or infinite, most of them in {_worst(tensors, 'nonfinite')}."
+        )
+    return sentences
+
+
+def notes(headers: pd.DataFrame, raw_config: Mapping[str, Any]) -> list[str]:
     weights = headers[headers.kind == "weight"]
     if not weights.elements.sum():
-        return ["There is no float weight to cast.", *_left_out(headers)]
+        return _left_out(headers)
     sentences = [_stored(weights, raw_config), *_left_out(headers)]
     if len(quantized := weights[~weights.dtype.isin(["F64", *DTYPES])]):
         bits = 8 * quantized.stored_bytes.sum() / max(quantized.elements.sum(), 1)
         sentences.append(f"Quantised weights are counted with their scales applied, and take {bits:.3g} bits each.")
-    if count := summary.nonfinite[0]:
-        sentences.append(f"{count:,} are already NaN or infinite, most of them in {_worst(tensors, 'nonfinite')}.")
-    sentences += [_about(row, tensors[tensors.format == row.format]) for row in summary.itertuples()]
     return [*sentences, "Weights that fit a format say nothing of the activations, which are often far larger."]
 
 
@@ -67,7 +73,11 @@ def _stored(weights: pd.DataFrame, raw_config: Mapping[str, Any]) -> str:
     shares = ", ".join(f"{count:,} in {dtype}" for dtype, count in by_dtype.items())
     sentence = f"The weights take {in_bytes(weights.stored_bytes.sum())} as stored: {shares}."
     claimed = str(raw_config.get("dtype") or raw_config.get("torch_dtype"))
-    if claimed in BY_NAME and by_dtype.index[0] in ("F64", *DTYPES) and BY_NAME[claimed] != BY_NAME.get(str(by_dtype.index[0]).lower()):
+    if (
+        claimed in BY_NAME
+        and by_dtype.index[0] in ("F64", *DTYPES)
+        and BY_NAME[claimed] != BY_NAME.get(str(by_dtype.index[0]).lower())
+    ):
         sentence += f" Its config.json says {claimed}."
     return sentence
 

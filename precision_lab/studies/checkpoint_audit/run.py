@@ -8,8 +8,9 @@ from precision_lab.evaluation.threads import Progress
 from precision_lab.models.inventory import Inventory, cached_values_per_token, take_inventory
 from precision_lab.numerics.formats import Format
 from precision_lab.studies.base import Context, Outcome
-from precision_lab.studies.checkpoint_audit.findings import display, findings
+from precision_lab.studies.checkpoint_audit.findings import display, findings, notes
 from precision_lab.studies.checkpoint_audit.keys import Config
+from precision_lab.studies.commands import next_step
 
 
 def run(config: Config, context: Context) -> Outcome:
@@ -26,10 +27,14 @@ def run(config: Config, context: Context) -> Outcome:
         "parameters": int(summary.elements[0]),
         "stored_dtypes": sorted(set(headers.dtype)),
     }
+    is_language_model = "vocab_size" in inventory.raw_config and not inventory.source.ggufs
     return Outcome(
         tables={"summary": summary, "tensors": tensors, "headers": headers},
         display=display(summary),
-        findings=findings(summary, tensors, headers, inventory.raw_config),
+        findings=findings(summary, tensors),
+        next_steps=[next_step("check its activations", "activation_audit", config, regimes=["bf16", "fp16"])]
+        * is_language_model,
+        notes=notes(headers, inventory.raw_config),
         identity={"model": identity},
     )
 

@@ -10,11 +10,12 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
     """A row for each regime, widest first."""
     rows = {
         row.regime: [
+            row.verdict,
             f"{row.bits_per_value:.4g}",
             *map(column(row).get, _SHOWN),
             "emulated" if row.emulated else "natively",
         ]
         for row in summary.sort_values("bits_per_value", ascending=False, kind="stable").itertuples()
     }
-    names = ["bits a weight", "KL mean (nats)", "95% interval", "top-1 flips", "perplexity", "ran"]
+    names = ["verdict", "bits a weight", "KL mean (nats)", "95% interval", "top-1 flips", "perplexity", "ran"]
     return pd.DataFrame.from_dict(rows, orient="index", columns=names)

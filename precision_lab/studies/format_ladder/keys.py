@@ -1,5 +1,5 @@
-from precision_lab.studies.keys import ModelOnTextConfig, PlannedConfig
+from precision_lab.studies.kl_vs_fp32.keys import ComparisonConfig
 
 
-class Config(ModelOnTextConfig, PlannedConfig):
+class Config(ComparisonConfig):
     pass

@@ -10,7 +10,7 @@ from precision_lab.studies.kl_vs_fp32.run import compare
 
 def run(config: Config, context: Context) -> Outcome:
     inputs = open_inputs(config.model, config.text_spec, config.seq_len)
-    outcome = compare(inputs, config.regimes, context, store_tokens=config.store_tokens)
+    outcome = compare(config, inputs, context)
     summary, costs = outcome.tables["summary"].copy(), count_costs(inputs.pretrained, inputs.windows[0])
     summary.insert(1, "bits_per_value", list(map(costs.bits_per_value, config.regimes)))
     return dataclasses.replace(outcome, tables={**outcome.tables, "summary": summary}, display=display(summary))

@@ -15,9 +15,9 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
 
 
 def findings(tables: Mapping[str, pd.DataFrame], max_lost: float) -> list[str]:
-    sentences = []
-    for usable in tables["windows"].itertuples():
-        sentences += [*_losses(usable.format, tables["summary"], tables["scopes"]), _usable_scales(usable, max_lost)]
+    sentences = [_usable_scales(usable, max_lost) for usable in tables["windows"].itertuples()]
+    for fmt in tables["windows"].format:
+        sentences += _losses(fmt, tables["summary"], tables["scopes"])
     for regime, rows in tables["realised"].groupby("regime", sort=False):
         sentences.append(_realised(str(regime), rows))
     return sentences

@@ -8,6 +8,7 @@ from precision_lab.models.next_token import count_targets
 from precision_lab.models.staged import opening_stream, read_weights
 from precision_lab.profiling.footprints import check_underflow
 from precision_lab.studies.base import Context, Outcome
+from precision_lab.studies.commands import next_step
 from precision_lab.studies.grad_underflow.findings import display, findings
 from precision_lab.studies.grad_underflow.keys import Config
 from precision_lab.studies.inputs import open_inputs, with_modules
@@ -31,12 +32,16 @@ def run(config: Config, context: Context) -> Outcome:
         progress=context.progress,
     )
     tables = {name: with_modules(table, pretrained) if "scope" in table else table for name, table in tables.items()}
-    opening = f"The mean next-token loss is {loss:.4f} nats over {targets:,} tokens."
-    opening += " More tokens make activation gradients smaller."
+    purpose = "see whether that changes what the model learns"
     return Outcome(
         tables=tables,
         display=display(tables["summary"]),
-        findings=[opening, *findings(tables, config.max_lost)],
+        findings=findings(tables, config.max_lost),
+        next_steps=[next_step(purpose, "finetune", model=config.model, regimes=["bf16", "fp16", "fp16_scaled"])],
+        notes=[
+            f"The mean next-token loss is {loss:.4f} nats over {targets:,} tokens. "
+            "More tokens make activation gradients smaller."
+        ],
         identity=inputs.identity_with(scored_tokens=targets) | {"loss": loss},
     )
 

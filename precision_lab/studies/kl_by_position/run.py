@@ -27,7 +27,7 @@ def run(config: Config, context: Context) -> Outcome:
         outcome,
         tables={**outcome.tables, "by_position": spans},
         display=shown.unstack(sort=False).map(scientific),
-        findings=findings or outcome.findings,
+        findings=[*outcome.findings, *findings],
     )
 
 

@@ -3,24 +3,70 @@ from typing import Any
 
 import pandas as pd
 
-from precision_lab.analysis.budgets import BROKEN_KL
-from precision_lab.report.numbers import scientific
+from precision_lab.analysis.budgets import BROKEN_KL, KL_BUDGET
+from precision_lab.report.numbers import percent, scientific
 from precision_lab.report.tables import Cells, by_column
+from precision_lab.runs.verdicts import SEVERITY
+from precision_lab.studies.commands import next_step
 from precision_lab.studies.kl_vs_fp32 import routing
+from precision_lab.studies.kl_vs_fp32.keys import ComparisonConfig
 
 
 def display(summary: pd.DataFrame) -> pd.DataFrame:
     return by_column({row.regime: column(row) for row in summary.itertuples()})
 
 
-def findings(summary: pd.DataFrame, layers: pd.DataFrame) -> list[str]:
+def findings(summary: pd.DataFrame, layers: pd.DataFrame, budget: float) -> list[str]:
     reference, *rows = summary.itertuples()
     if reference.nonfinite_positions:
-        return [f"{_non_finite(reference, layers)} With no reference there, the fault is in the checkpoint."]
-    sentences = [_about(row, layers) for row in rows]
+        return [f"{_verdict(reference, layers, budget)} With no reference there, the fault is in the checkpoint."]
+    causes = [_growth(row, layers) for row in rows if row.kl_mean > budget]
+    return [
+        *(_verdict(row, layers, budget) for row in rows if row.regime != "fp64"),
+        *_closeness(summary.set_index("regime")),
+        *filter(None, causes),
+    ]
+
+
+def next_steps(summary: pd.DataFrame, config: ComparisonConfig) -> list[str]:
+    """For the regime that fares worst. Among equals, a 16-bit one is likelier to be worth a fix than an 8-bit one."""
+    if summary.nonfinite_positions[0]:
+        return [next_step("look for weights that are not finite", "checkpoint_audit", config)]
+    verdicts = dict(zip(config.regimes[1:], summary.verdict[1:], strict=False))
+    if faulty := [regime for regime, verdict in verdicts.items() if SEVERITY[verdict]]:
+        if broken := [regime for regime in faulty if verdicts[regime] == "broken" and not regime.recipes]:
+            return [next_step("find the operation at fault", "activation_audit", config, regimes=broken)]
+        return [next_step(f"find the cheapest fix for {faulty[0].name}", "find_policy", config, base=faulty[0])]
+    if (summary.verdict != "safe").any():
+        return [next_step("see which layers a 4-bit file should leave wide", "find_policy", config, base="int4")]
+    if config.text.startswith("bundled:"):
+        keys = {"regimes": config.regimes[1:]} if verdicts else {}
+        keys |= {"candidates": config.model_dump(mode="json")["candidates"]} if len(summary) > len(verdicts) + 1 else {}
+        return [next_step("ask again on your own text or chats", "kl_vs_fp32", config, text="YOUR_FILE", **keys)]
+    purpose = "see how near each regime comes to overflowing"
+    return [next_step(purpose, "activation_audit", config, regimes=list(verdicts))] if verdicts else []
+
+
+def notes(summary: pd.DataFrame, budget: float) -> list[str]:
+    reference, *rows = summary.itertuples()
+    if reference.nonfinite_positions:
+        return []
+    measured = sorted((row.kl_mean, row.regime) for row in rows if row.kl_mean > 0)
+    names = {"fp64": "FP32's own noise (fp64)"}
+    points = [f"{names.get(name, name)} {scientific(kl)}" for kl, name in measured]
+    if math.isfinite(reference.perplexity):
+        points.append(f"the model's whole loss on this text {scientific(math.log(reference.perplexity))}")
+    whose = "The default budget" if budget == KL_BUDGET else "Your budget"
+    sentences = [f"For scale, in nats a token: {', '.join(points)}."] * bool(points) + [
+        f"{whose}, {budget:g} nats, is the KL that raises perplexity by {percent(math.expm1(min(budget, 99)))} on text "
+        f"that the FP32 model writes. A row over it is degraded, or broken from {max(budget, BROKEN_KL):g} on. "
+        "kl_budget= sets it."
+    ]
+    if near := [row.regime for row in rows if row.kl_mean_low < budget < row.kl_mean_high]:
+        sentences.append(f"The budget lies within the interval of {', '.join(near)}: more text could turn the verdict.")
     if reference.resampled != "windows":
-        sentences.insert(0, f"With under 8 windows, intervals resample {reference.resampled} and may be too narrow.")
-    return sentences + _closeness(summary.set_index("regime"))
+        sentences.append(f"With under 8 windows, intervals resample {reference.resampled} and may be too narrow.")
+    return sentences
 
 
 def column(row: Any) -> Cells:
@@ -31,7 +77,9 @@ def column(row: Any) -> Cells:
         return format(value, spec) if abs(value) < 1e5 else scientific(value)
 
     bits: Cells = {"bits a weight": f"{row.bits_per_weight:.3g}"} if hasattr(row, "bits_per_weight") else {}
-    return bits | {
+    return {
+        "verdict": row.verdict if row.Index or row.nonfinite_positions else "reference",
+        **bits,
         "KL mean (nats)": scientific(row.kl_mean),
         ("KL mean (nats)", "95% interval"): span(row.kl_mean_low, row.kl_mean_high, scientific),
         "KL median": scientific(row.kl_median),
@@ -52,26 +100,35 @@ def column(row: Any) -> Cells:
     }
 
 
-def _about(row: Any, layers: pd.DataFrame) -> str:
+def _verdict(row: Any, layers: pd.DataFrame, budget: float) -> str:
+    opening = f"{row.regime} is {row.verdict}"
     if row.nonfinite_positions:
-        return _non_finite(row, layers)
-    if row.regime == "fp64":
-        return f"fp64 puts the noise floor of FP32 itself at {scientific(row.kl_mean)} nats."
+        scopes = layers.scope[(layers.regime == row.regime) & (layers.nonfinite_positions > 0)]
+        return (
+            f"{opening}: it gives non-finite logits at {row.nonfinite_positions:,} of {row.positions:,} positions, "
+            f"starting in {scopes.iloc[0] if len(scopes) else 'head'}."
+        )
+    side = "within" if row.kl_mean <= budget else "over"
     tied = f" ({row.top1_tied_flips:,} by a tie)" if row.top1_tied_flips else ""
-    flips = f"changes the top token at {row.top1_flips:,} of {row.positions:,} positions{tied}"
-    if row.kl_mean >= BROKEN_KL:
-        return f"{row.regime} fails silently: no NaN, but a mean KL of {scientific(row.kl_mean)} nats. It {flips}."
-    sentence = f"{row.regime} lies {scientific(row.kl_mean)} nats from fp32, and {flips}."
+    sentences = [
+        f"{opening}{', with no NaN to show it' * (row.verdict == 'broken')}: its mean KL from fp32 is "
+        f"{scientific(row.kl_mean)} nats, {side} the budget of {budget:g}.",
+        f"It changes the top token at {row.top1_flips:,} of {row.positions:,} positions{tied}.",
+    ]
     if row.positions >= 16 and row.kl_max > 0.25 * row.kl_mean * row.positions:
-        sentence += f" One position makes {row.kl_max / (row.kl_mean * row.positions):.0%} of that mean."
-    return sentence
+        sentences.append(f"One position makes {row.kl_max / (row.kl_mean * row.positions):.0%} of that mean.")
+    return " ".join(filter(None, [*sentences, row.reason]))
 
 
-def _non_finite(row: Any, layers: pd.DataFrame) -> str:
-    scopes = layers.scope[(layers.regime == row.regime) & (layers.nonfinite_positions > 0)]
+def _growth(row: Any, layers: pd.DataFrame) -> str | None:
+    errors = layers[layers.regime == row.regime].set_index("scope").relative_error_mean
+    if not errors.max() > 0:
+        return None
+    before = errors.shift(fill_value=0)
+    scope = (errors - before).idxmax()
     return (
-        f"{row.regime} gives non-finite logits at {row.nonfinite_positions:,} of {row.positions:,} positions, "
-        f"starting in {scopes.iloc[0] if len(scopes) else 'head'}."
+        f"The error of {row.regime}'s hidden states grows most in {scope}, from {percent(before[scope])} to "
+        f"{percent(errors[scope])} of their size, and reaches the head at {percent(errors.iloc[-1])}."
     )
 
 

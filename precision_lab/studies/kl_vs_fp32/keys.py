@@ -1,5 +1,20 @@
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from precision_lab.analysis.budgets import KL_BUDGET
+from precision_lab.records import Lowered
 from precision_lab.studies.keys import CandidatesConfig, ModelOnTextConfig, PlannedConfig
 
 
-class Config(CandidatesConfig, ModelOnTextConfig, PlannedConfig):
+class ComparisonConfig(ModelOnTextConfig, PlannedConfig):
+    kl_budget: float = Field(
+        KL_BUDGET, gt=0, description="The mean KL, in nats, up to which a row is safe; 0.01 is about 1% of perplexity"
+    )
+    fail_on: Annotated[Literal["degraded", "broken"] | None, Lowered] = Field(
+        None, description="degraded or broken: exit with status 1 on that verdict or a worse one"
+    )
+
+
+class Config(CandidatesConfig, ComparisonConfig):
     pass

@@ -1,23 +1,23 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
 from tokenizers import Tokenizer
 
-from precision_lab.analysis.budgets import BROKEN_KL
 from precision_lab.analysis.divergence import summarise
-from precision_lab.analysis.verdicts import about_fusion
+from precision_lab.analysis.verdicts import about_fusion, doubted, grade
 from precision_lab.evaluation.programs import Programs
 from precision_lab.evaluation.regime_sources import compare_regimes
 from precision_lab.evaluation.residence import placed
 from precision_lab.evaluation.staged_subject import StagedSubject
-from precision_lab.numerics.presets import fused_twin, get_regime
+from precision_lab.numerics.presets import fused_twin
 from precision_lab.numerics.regime import Regime
+from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.candidates import Opened, open_candidates
 from precision_lab.studies.inputs import Inputs, describe_plan, open_any_inputs, open_inputs
 from precision_lab.studies.kl_vs_fp32.candidates import with_candidates
-from precision_lab.studies.kl_vs_fp32.findings import display, findings
-from precision_lab.studies.kl_vs_fp32.keys import Config
+from precision_lab.studies.kl_vs_fp32.findings import display, findings, next_steps, notes
+from precision_lab.studies.kl_vs_fp32.keys import ComparisonConfig, Config
 from precision_lab.studies.kl_vs_fp32.routing import about_routing, with_routing
 
 
@@ -25,47 +25,56 @@ def run(config: Config, context: Context) -> Outcome:
     asked = config.model, config.text_spec, config.seq_len
     inputs: Inputs = open_inputs(*asked) if config.candidates else open_any_inputs(*asked, context.backend)
     candidates = open_candidates(config.candidates, inputs)
-    outcome = compare(inputs, config.regimes, context, candidates, store_tokens=config.store_tokens)
+    outcome = compare(config, inputs, context, candidates)
     return with_candidates(outcome, inputs, config.regimes, candidates) if candidates else outcome
 
 
-def compare(
-    inputs: Inputs,
-    regimes: Sequence[Regime],
-    context: Context,
-    candidates: Sequence[Opened] = (),
-    *,
-    store_tokens: bool,
-) -> Outcome:
+def compare(config: ComparisonConfig, inputs: Inputs, context: Context, candidates: Sequence[Opened] = ()) -> Outcome:
+    regimes, budget = config.regimes, config.kl_budget
     model, programs = placed(inputs.pretrained, context.backend), Programs(inputs.pretrained, context.backend)
     positions, layers, routing = compare_regimes(
         model, inputs.windows, regimes, programs, context.progress, candidates=candidates, routed=True
     )
     run_in = [*regimes, *(candidate.regime for candidate in candidates)]
     summary = with_routing(summarise(positions), positions).assign(emulated=list(map(context.backend.emulates, run_in)))
-    if store_tokens:
+    if config.store_tokens:
         positions = _spell(positions, inputs.tokenizer)
     else:  # the predictions would give the text away too
         positions = positions.drop(columns=["token_id", "top1_id", "top1_id_fp32"])
     subject = StagedSubject(model, inputs.windows, programs)
-    fusion = _about_fusion(subject, dict(zip(regimes, summary.kl_mean[: len(regimes)], strict=True)))
+    summary = _with_verdicts(summary, [subject.survey(regime).about_uncovered() for regime in run_in], budget)
+    tables = {"summary": summary, "positions": positions, "layers": layers}
+    broken = [regime for regime, verdict in zip(regimes, summary.verdict, strict=False) if verdict == "broken"]
     return Outcome(
-        tables={"summary": summary, "positions": positions, "layers": layers}
-        | ({} if routing is None else {"routing": routing}),
+        tables=tables | ({} if routing is None else {"routing": routing}),
         display=display(summary),
-        findings=findings(summary, layers) + fusion + about_routing(summary, routing),
+        findings=[
+            *findings(summary, layers, budget),
+            *_about_fusion(subject, broken, budget),
+            *about_routing(summary, routing),
+        ],
+        next_steps=next_steps(summary, config),
+        notes=notes(summary, budget),
         identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(run_in), routed=True),
+        gate_tripped=bool(tripping(verdicts_of(tables), config.fail_on)),
     )
 
 
-def _about_fusion(subject: StagedSubject, kl: Mapping[Regime, float]) -> list[str]:
-    """Where `bf16` or `fp16` is broken and FP32 is not, fused kernels may well be sound."""
-    broken = [regime for regime in kl if not kl[regime] < BROKEN_KL and kl[get_regime("fp32")] == 0]
+def _with_verdicts(summary: pd.DataFrame, doubts: Sequence[Sequence[str]], budget: float) -> pd.DataFrame:
+    verdicts = [doubted(grade(kl, budget), own) for kl, own in zip(summary.kl_mean, doubts, strict=True)]
+    if summary.nonfinite_positions[0]:
+        others = len(summary) - 1
+        verdicts, doubts = ["broken", *["unverified"] * others], [[], *[["FP32 itself is not finite."]] * others]
+    return summary.assign(verdict=verdicts, reason=list(map(" ".join, doubts)))
+
+
+def _about_fusion(subject: StagedSubject, broken: Sequence[Regime], budget: float) -> list[str]:
+    """Where `bf16` or `fp16` is broken, fused kernels may well be sound."""
     twins = {regime: twin for regime in broken if (twin := fused_twin(regime))}
     return [
-        about_fusion(regime.name, "broken", twin.name, "not", f"The mean KL is {error:.3g}")
+        about_fusion(regime.name, "broken", twin.name, verdict, f"The mean KL is {error:.3g}")
         for (regime, twin), error in zip(twins.items(), subject.errors(list(twins.values())), strict=True)
-        if error < BROKEN_KL
+        if (verdict := grade(error, budget)) != "broken"
     ]
 
 

@@ -9,9 +9,9 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
     return by_column({row["regime"]: _column(row) for row in summary.to_dict("records")})
 
 
-def findings(summary: pd.DataFrame, repeats: int) -> list[str]:
+def findings(summary: pd.DataFrame) -> list[str]:
     reference, *rows = summary.itertuples()
-    sentences = [f"Each figure is the median of {repeats} timings. Memory is one device's, as the compiler counts it."]
+    sentences = []
     for row in rows:
         ratio = row.step_seconds / reference.step_seconds
         sentence = f"A {row.regime} step takes {ratio:.2f} times as long as fp32's"

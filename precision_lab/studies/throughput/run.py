@@ -10,6 +10,7 @@ from precision_lab.models.staged import count_parameters, weights_of
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.timing import Stopwatch, Timing, normal, time_workload
 from precision_lab.studies.base import Context, Outcome
+from precision_lab.studies.commands import next_step
 from precision_lab.studies.throughput.findings import display, findings
 from precision_lab.studies.throughput.keys import Config
 from precision_lab.studies.throughput.workloads import Workloads, model_of
@@ -43,7 +44,11 @@ def run(config: Config, context: Context) -> Outcome:
     return Outcome(
         tables={"summary": summary, "timings": pd.DataFrame(repeats)},
         display=display(summary),
-        findings=findings(summary, config.repeats),
+        findings=findings(summary),
+        next_steps=[next_step("see what they cost in accuracy", "kl_vs_fp32", config, regimes=config.regimes)],
+        notes=[
+            f"Each figure is the median of {config.repeats} timings. Memory is one device's, as the compiler counts it."
+        ],
         identity={"model": identity},
     )
 

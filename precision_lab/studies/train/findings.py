@@ -4,8 +4,13 @@ from typing import Any
 
 import pandas as pd
 
+from precision_lab.numerics.formats import FP16
+from precision_lab.numerics.regime import Regime
 from precision_lab.report.numbers import percent, power, scientific
 from precision_lab.report.tables import Cells, by_column
+from precision_lab.runs.verdicts import verdicts_of
+from precision_lab.studies.commands import next_step
+from precision_lab.studies.train.keys import Trials
 
 NOTABLE = 0.05  # a share of lost gradients or updates that is worth a sentence
 
@@ -23,14 +28,6 @@ def display(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
 def findings(tables: Mapping[str, pd.DataFrame]) -> list[str]:
     reference, *others = tables["seeds"].itertuples()
     sentences = _failures(tables["summary"][tables["summary"].regime == "fp32"])
-    if reference.seeds:
-        start = tables["summary"].eval_loss_start.mean()
-        opening = f"fp32 takes the held-out loss from {_loss(start)} to {_loss(reference.eval_loss_fp32)}"
-        if reference.seeds == 1:
-            sentences.append(f"{opening}.")
-        else:
-            spread = f"{scientific(reference.spread)} (the standard deviation of {reference.seeds})"
-            sentences.append(f"{opening}, with a spread between seeds of {spread}.")
     for row in others:
         own = _only(row.regime, tables)
         sentences += _failures(own["summary"])
@@ -38,10 +35,43 @@ def findings(tables: Mapping[str, pd.DataFrame]) -> list[str]:
             sentences.append(" ".join([_difference(row), *_causes(own)]))
         elif row.verdict == "unknown":
             sentences.append(f"{row.regime} finished, but fp32 did not: cannot tell how they differ.")
-    if len(measured := tables["underflow"].step.unique()):
-        when = f"at {len(measured):,} steps, from 1 to {measured.max():,}" if len(measured) > 1 else "at step 1 alone"
-        sentences.append(f"Zeroed gradients and erased updates were measured {when}; stats_every sets how often.")
+    if reference.seeds:
+        start = tables["summary"].eval_loss_start.mean()
+        opening = f"fp32 takes the held-out loss from {_loss(start)} to {_loss(reference.eval_loss_fp32)}"
+        spread = f"{scientific(reference.spread)} (the standard deviation of {reference.seeds})"
+        sentences.append(
+            f"{opening}, with a spread between seeds of {spread}." if reference.seeds > 1 else f"{opening}."
+        )
     return sentences
+
+
+def next_steps(tables: Mapping[str, pd.DataFrame], trials: Trials, rerun: str) -> list[str]:
+    """`rerun` is the file that holds this run's keys."""
+    verdicts = verdicts_of(tables)
+    if "fp32" in verdicts:
+        slower = trials.hyperparameters.learning_rate / 10
+        return [next_step("find a learning rate at which fp32 itself trains", rerun, learning_rate=slower)]
+    faulty = [regime for regime in trials.regimes if verdicts.get(regime.name) in ("worse", "failed")]
+    tried = {regime.name for regime in trials.regimes}
+    remedies = [next((name for name in _remedies(regime) if name not in tried), None) for regime in faulty]
+    if untried := list(dict.fromkeys(filter(None, remedies))):
+        return [next_step("try regimes that keep more in FP32, or scale the loss", rerun, regimes=untried)]
+    if unknown := [regime for regime in trials.regimes if verdicts.get(regime.name) == "unknown"]:
+        seeds = range(2 * len(trials.seeds) + 1)
+        return [next_step("add seeds", rerun, regimes=unknown, seeds=list(seeds))]
+    return [next_step("see whether it holds for longer", rerun, steps=4 * trials.hyperparameters.steps)]
+
+
+def notes(tables: Mapping[str, pd.DataFrame]) -> list[str]:
+    if not len(measured := tables["underflow"].step.unique()):
+        return []
+    when = f"at {len(measured):,} steps, from 1 to {measured.max():,}" if len(measured) > 1 else "at step 1 alone"
+    return [f"Zeroed gradients and erased updates were measured {when}; stats_every sets how often."]
+
+
+def _remedies(regime: Regime) -> tuple[str, ...]:
+    """Presets for the same hardware, from the cheapest to the safest."""
+    return ("fp16_scaled", "fp16_amp") if FP16 in regime.formats else ("bf16", "bf16_amp")
 
 
 def _only(regime: Any, tables: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:

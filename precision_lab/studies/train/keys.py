@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import pydantic
 from pydantic import Field, PlainSerializer, PlainValidator
@@ -7,7 +7,7 @@ from pydantic import Field, PlainSerializer, PlainValidator
 from precision_lab.analysis.budgets import LOSS_TOLERANCE
 from precision_lab.errors import InputError
 from precision_lab.numerics.regime import Regime
-from precision_lab.records import Count
+from precision_lab.records import Count, Lowered
 from precision_lab.studies.keys import Distinct, ListOf, Location, RegimesConfig, SpreadConfig, TextKeys, check_heads
 from precision_lab.training.hyperparameters import Hyperparameters
 
@@ -41,11 +41,16 @@ class Trials(NamedTuple):
     stats_every: int | None
     checkpoint_every: int
     tolerance: float
+    fail_on: str | None
 
 
 class TrainingConfig(TextKeys, Hyperparameters, RegimesConfig, SpreadConfig):
     tolerance: float = Field(
         LOSS_TOLERANCE, ge=0, lt=1, description="A difference under this share of fp32's held-out loss is negligible"
+    )
+    fail_on: Annotated[Literal["unknown", "worse", "failed"] | None, Lowered] = Field(
+        None,
+        description="unknown, worse (beyond the tolerance) or failed: exit with status 1 from that verdict on",
     )
     stats_every: Count | None = Field(
         50, description="Underflow and erased updates are measured at step 1 and at each multiple; null for never"
@@ -66,7 +71,9 @@ class TrainingConfig(TextKeys, Hyperparameters, RegimesConfig, SpreadConfig):
     @property
     def trials(self) -> Trials:
         own = Hyperparameters(**{key: getattr(self, key) for key in Hyperparameters.model_fields})
-        return Trials(self.regimes, self.seeds, own, self.stats_every, self.checkpoint_every, self.tolerance)
+        return Trials(
+            self.regimes, self.seeds, own, self.stats_every, self.checkpoint_every, self.tolerance, self.fail_on
+        )
 
 
 class Config(TrainingConfig):

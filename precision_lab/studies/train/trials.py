@@ -12,10 +12,11 @@ from precision_lab.devices.compiler import Backend
 from precision_lab.devices.memory import Need, require_both
 from precision_lab.errors import InputError
 from precision_lab.profiling.footprints import check_training
-from precision_lab.runs.store import CHECKPOINTS, as_file_name
+from precision_lab.runs.store import CHECKPOINTS, CONFIG, as_file_name
+from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.base import Context, Outcome, agree_on_inputs
-from precision_lab.studies.train.findings import display, findings
-from precision_lab.studies.train.keys import Trials
+from precision_lab.studies.train.findings import display, findings, next_steps, notes
+from precision_lab.studies.train.keys import OBJECT, Trials
 from precision_lab.training.hyperparameters import Hyperparameters
 from precision_lab.training.loop import Trainer
 from precision_lab.training.tasks import Problem
@@ -70,7 +71,16 @@ def run_trials(problem: Problem, trials: Trials, context: Context, smaller: str 
     summary = pd.DataFrame(rows["summary"])
     tables = {name: pd.DataFrame(rows[name], columns=["regime", "seed", *_COLUMNS[name].split()]) for name in _COLUMNS}
     tables = {"summary": summary, "seeds": compare_seeds(summary, trials.tolerance), **tables}
-    return Outcome(tables=tables, display=display(tables), findings=findings(tables), identity=problem.identity)
+    can_rerun = problem.identity["model"]["name"] != OBJECT
+    return Outcome(
+        tables=tables,
+        display=display(tables),
+        findings=findings(tables),
+        next_steps=next_steps(tables, trials, str(context.folder.path / CONFIG)) if can_rerun else [],
+        notes=notes(tables),
+        identity=problem.identity,
+        gate_tripped=bool(tripping(verdicts_of(tables), trials.fail_on)),
+    )
 
 
 def _check_room(problem: Problem, settings: Hyperparameters, backend: Backend, smaller: str, *, measured: bool) -> None:

@@ -1,0 +1,38 @@
+"""The verdicts in a run's tables, and how a gate ranks them."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+# From best to worst. What is unverified may well be degraded, so it trips every gate but `broken`.
+_RANKS = (
+    ("safe", "within", "better", "explained"),
+    ("tight", "unknown"),
+    ("degraded", "worse", "unexplained"),
+    ("unverified",),
+    ("broken", "failed"),
+)
+SEVERITY = {verdict: rank for rank, verdicts in enumerate(_RANKS) for verdict in verdicts}
+
+
+def headline_table(names: Mapping[str, object] | list[str]) -> str:
+    """The name of the table that has a row for each regime. In training, `summary` has one for each seed too."""
+    return "seeds" if "seeds" in names else "summary"
+
+
+def verdicts_of(tables: Mapping[str, pd.DataFrame]) -> dict[str, str]:
+    """By regime or candidate. The reference has one only where it is itself at fault."""
+    table = tables.get(headline_table(tables), pd.DataFrame())
+    if not {"regime", "verdict"} <= set(table):
+        return {}
+    verdicts = table.verdict.mask(table.negligible, "within") if "negligible" in table else table.verdict
+    return {
+        name: verdict
+        for name, verdict in zip(table.regime, verdicts, strict=True)
+        if verdict in SEVERITY and (name != "fp32" or SEVERITY[verdict] >= SEVERITY["degraded"])
+    }
+
+
+def tripping(verdicts: Mapping[str, str], fail_on: str | None) -> dict[str, str]:
+    """Those that are `fail_on` or worse."""
+    return {name: verdict for name, verdict in verdicts.items() if fail_on and SEVERITY[verdict] >= SEVERITY[fail_on]}

@@ -1,0 +1,47 @@
+"""What a stored run records: the conditions under which it was made, and its outcome."""
+
+import importlib.metadata
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+from precision_lab import __version__
+from precision_lab.devices.compiler import Backend
+from precision_lab.errors import DiskFault
+from precision_lab.numerics.regime import Regime
+from precision_lab.report.page import render_or_excuse
+from precision_lab.runs.results import Run
+from precision_lab.runs.store import RunFolder
+from precision_lab.studies.base import Outcome
+from precision_lab.studies.experiments import charts_of
+
+_PACKAGES = ("jax", "jaxlib", "flax", "numpy", "ml_dtypes", "pandas", "tokenizers")
+
+
+def conditions(regimes: Sequence[Regime], backend: Backend, other_packages: Sequence[str] = ()) -> dict[str, Any]:
+    """It runs the canaries, and raises if the device cannot honour `regimes`."""
+    return {
+        "versions": {"precision_lab": __version__, "python": platform.python_version()}
+        | {name: importlib.metadata.version(name) for name in (*_PACKAGES, *other_packages)},
+        **backend.certify({fmt for regime in regimes for fmt in regime.formats}),
+        "regimes": [regime.to_dict() for regime in regimes],
+        "execution": {regime.name: "emulated" if backend.emulates(regime) else "native" for regime in regimes},
+    }
+
+
+def store(outcome: Outcome, folder: RunFolder, **fields: Any) -> None:
+    findings = [*outcome.findings, *outcome.next_steps, *outcome.notes]
+    try:
+        folder.finish(
+            outcome.tables,
+            lambda manifest: render_or_excuse(Run(folder.path, manifest), charts_of),
+            **outcome.identity,
+            display={"title": outcome.display.index.name, **outcome.display.to_dict("split")},
+            gate_tripped=outcome.gate_tripped,
+            findings=findings,
+            notes=len(outcome.notes),
+            **fields,
+        )
+    except DiskFault as error:
+        error.findings = findings
+        raise
