@@ -41,7 +41,7 @@ _HOMES = {
     "scope": "transforms.markers",
     "select_tree": "numerics.loss_scale",
     "track_underflow": "gradients.tracking",
-    "underflow_table": "gradients.tracking",
+    "underflow_table": "api",
 }
 __all__ = list(_HOMES)
 
@@ -53,10 +53,10 @@ if TYPE_CHECKING:
     from precision_lab.api import find_policy as find_policy
     from precision_lab.api import from_torch as from_torch
     from precision_lab.api import gradient_underflow as gradient_underflow
+    from precision_lab.api import underflow_table as underflow_table
     from precision_lab.errors import GateTripped as GateTripped
     from precision_lab.errors import InputError as InputError
     from precision_lab.gradients.tracking import track_underflow as track_underflow
-    from precision_lab.gradients.tracking import underflow_table as underflow_table
     from precision_lab.numerics.formats import Format as Format
     from precision_lab.numerics.formats import get_format as get_format
     from precision_lab.numerics.loss_scale import DynamicLossScale as DynamicLossScale

@@ -11,7 +11,7 @@ import optax
 import pandas as pd
 
 from precision_lab.analysis.underflow import fractions, thresholds
-from precision_lab.errors import InputError, warn
+from precision_lab.errors import InputError
 from precision_lab.gradients.bits import bits_at_least, bits_of, infinity_like, magnitude_of, reduce_jointly
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.formats import get_format
@@ -40,6 +40,7 @@ def track_underflow(
     Put it first in a chain, and give it unscaled gradients, which it passes on as they are. `underflow_table`
     reads the counts. With `update(…, loss_scale=scale)` it counts at the scale in force too.
 
+    >>> from precision_lab import underflow_table
     >>> optimizer = optax.chain(track_underflow(loss_scales=[1, 256]), optax.sgd(0.1))
     >>> gradients = {"w": jnp.array([1e-8, 1.0])}
     >>> _, state = optimizer.update(gradients, optimizer.init(gradients))
@@ -90,14 +91,8 @@ def track_underflow(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def underflow_table(opt_state: Any, *, over: str = "all") -> pd.DataFrame:
-    """What `track_underflow` has counted in `opt_state`, `over` "all" steps or the "last": a row for each format,
-    loss scale and scope. Steps with a non-finite gradient are left out, and counted in `.attrs`.
-
-    `to_zero_fraction`, `subnormal_fraction` and `overflow_fraction` are of the `nonzero` entries, as in
-    `gradient_underflow`. `zero_fraction` is of all `elements`: those that arrived as zeros. Where they arrived
-    `through_fp16`, whatever that format lost is among those, and in no other column.
-    """
+def read_counts(opt_state: Any, over: str) -> pd.DataFrame:
+    """A row for each format, loss scale and scope, over "all" steps or the "last". `.attrs` counts the steps."""
     is_total = validate_choice("over", over, Literal["all", "last"]) == "all"
     states = [node for node in jax.tree.leaves(opt_state, is_leaf=_is_state) if _is_state(node)]
     if not states:
@@ -108,11 +103,6 @@ def underflow_table(opt_state: Any, *, over: str = "all") -> pd.DataFrame:
     table = fractions(counts, keys).merge(counts[[*keys, "elements", "through_fp16"]], on=keys)
     table.insert(list(table).index("through_fp16"), "zero_fraction", 1 - table.nonzero / table.elements)
     table.attrs.update(zip(("steps", "nonfinite_steps"), states[0].steps.tolist(), strict=True))
-    if (table.through_fp16 & (table.zero_fraction > 0)).any():
-        warn([
-            "These gradients were computed in FP16, so those that it lost count in zero_fraction, with the true zeros, "
-            "and not in to_zero_fraction. gradient_underflow tells them apart on a batch."
-        ])  # fmt: skip
     return table
 
 

@@ -12,7 +12,7 @@ from precision_lab.runs.verdicts import SEVERITY
 from precision_lab.studies.activation_audit.keys import Config
 from precision_lab.studies.commands import next_step
 
-_EFFECTS = {
+EFFECTS = {
     "fatal": "It spreads from there.",
     "zeroes": "The infinity is silently turned into zeros.",
     "clips": "It is silently clipped.",
@@ -46,7 +46,7 @@ def next_steps(summary: pd.DataFrame, config: Config) -> list[str]:
         return [next_step("look for weights that are not finite", "checkpoint_audit", config)]
     # An overflow has a smaller fix than rounding has.
     ranks = {
-        regime: (SEVERITY[row.verdict], row.cause in _EFFECTS)
+        regime: (SEVERITY[row.verdict], row.cause in EFFECTS)
         for regime, row in zip(config.regimes[1:], rows, strict=True)
     }
     if ranks and ranks[base := max(ranks, key=ranks.__getitem__)][0] >= SEVERITY["degraded"]:
@@ -92,7 +92,7 @@ def _verdict(row: Any, operations: pd.DataFrame) -> str:
         if fault.headroom < 1
         else "turns non-finite"
     )
-    effect = _EFFECTS[row.cause]
+    effect = EFFECTS[row.cause]
     return f"{opening} First at fault is {place}, which {how}{f' ({fault.note})' if fault.note else ''}. {effect}"
 
 

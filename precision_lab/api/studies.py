@@ -1,17 +1,20 @@
-"""The studies, for a JAX function or a PyTorch module of the caller's own."""
+"""The functions of the API. Each takes its arguments apart, asks the layers below, and returns a `Table`."""
 
 import dataclasses
 import difflib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import pandas as pd
 
 from precision_lab.analysis.budgets import HEADROOM, KL_BUDGET
 from precision_lab.analysis.outputs import has_nan
+from precision_lab.analysis.verdicts import grade
+from precision_lab.api import findings
+from precision_lab.api.table import Study, Table
 from precision_lab.devices.compiler import jit
 from precision_lab.errors import InputError, unknown, warn
 from precision_lab.evaluation import audit as auditing
@@ -20,6 +23,8 @@ from precision_lab.evaluation.module_calls import Bridged, required_invocation
 from precision_lab.evaluation.own_model import Model
 from precision_lab.evaluation.references import Reference
 from precision_lab.evaluation.search import Search
+from precision_lab.evaluation.subjects import Measurement
+from precision_lab.gradients import tracking
 from precision_lab.gradients.backward import Backward, Share
 from precision_lab.gradients.underflow import TABLES, as_flat_loss, measure_underflow
 from precision_lab.numerics.dtypes import is_float
@@ -27,13 +32,17 @@ from precision_lab.numerics.formats import BF16, FP16, FP32, get_format
 from precision_lab.numerics.presets import RegimeLike, get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import Costs
-from precision_lab.records import listed
+from precision_lab.records import listed, validate_choice
+from precision_lab.runs.verdicts import tripping, verdicts_of
+from precision_lab.studies.base import Outcome
+from precision_lab.studies.grad_underflow import findings as underflow_findings
 from precision_lab.transforms import explain as explaining
 from precision_lab.transforms.autocast import survey_of
 from precision_lab.transforms.taps import linear_role
 
 AS_WRITTEN = "as_written"
 
+_NAN_IN_FP32 = "The function gives NaN in FP32 too, so no regime is to blame. Check its input."
 _NOT_GIVEN: Any = object()
 
 
@@ -43,8 +52,10 @@ def compare(
     regimes: Sequence[RegimeLike] = ("bf16", "fp16"),
     logits: bool | str | None = None,
     reference: Callable[..., Any] | None = None,
+    kl_budget: float = KL_BUDGET,
+    fail_on: str | None = None,
     **kwargs: Any,
-) -> pd.DataFrame:
+) -> Table:
     """How far each regime moves `fn(*args, **kwargs)` from FP32: a row for `fp32`, then one for each of `regimes`.
 
     `fn` is a pure function whose first argument holds its parameters, an NNX model or a PyTorch module. The regime
@@ -54,6 +65,7 @@ def compare(
     `relative_error` is ‖y − y₃₂‖ / ‖y₃₂‖ over all float outputs. KL, in nats, and top-1 flips are over the last
     axis of the output that `logits` names, or else of the output where KL is largest; `logits=False` leaves
     them out. `worst_error` is the worst of each output's relative error, mean KL and share of changed integers.
+    The `verdict` holds that against `kl_budget`. One that is `fail_on` or worse raises `GateTripped`.
 
     >>> import jax.numpy as jnp
     >>> compare(lambda x: x * 1000, jnp.array([1.0, 100.0]), logits=False)[["regime", "nonfinite"]]
@@ -62,25 +74,52 @@ def compare(
     1   bf16          0
     2   fp16          1
     """
-    specs = listed(regimes)
-    resolved = [regime for regime in dict.fromkeys(map(_resolve, specs)) if regime != get_regime("fp32")]
+    fp32, gate = get_regime("fp32"), _gate(fail_on)
+    resolved = [regime for regime in dict.fromkeys(map(_resolve, listed(regimes))) if regime != fp32]
     model = Model.of(fn, args, _for_the_model(kwargs))
-    reference_for = functools.cache(functools.partial(_reference, model, reference, logits, KL_BUDGET))
+    reference_for = functools.cache(functools.partial(_reference, model, reference, logits, kl_budget))
     first = reference_for(any(regime.name == AS_WRITTEN for regime in resolved[:1]))
-    rows = [("fp32", first, first.distance(first.fp32), first.about_fp32())]
+    own = first.distance(first.fp32)
+    rows = [_compared(fp32, first, Measurement(own.error, own.statement, own.figures, first.about_fp32()), kl_budget)]
     for regime in resolved:
         truth = reference_for(regime.name == AS_WRITTEN)
-        measured = truth.run(regime)
-        rows.append((regime.name, truth, measured.distance, measured.doubts))
-    warn([doubt for *_, doubts in rows for doubt in doubts])
-    table = pd.DataFrame(
-        {"regime": name, **distance.figures, "reference": truth.name, "reason": " ".join(doubts)}
-        for name, truth, distance, doubts in rows
+        (measured,) = FunctionSubject(truth, kl_budget).measure([regime])
+        rows.append(_compared(regime, truth, measured, kl_budget))
+    warn([doubt for row in rows for doubt in row.doubts])
+    summary = pd.DataFrame(row.columns for row in rows)
+    verdicts = verdicts_of({"summary": summary})
+    outcome = Outcome(
+        tables={"summary": summary},
+        display=findings.display(summary),
+        findings=[row.finding for row in rows if row.columns["regime"] in verdicts],
+        next_steps=findings.after_compare(dict(zip(resolved, summary.verdict[1:], strict=True))),
+        identity=_identity(fn),
+        gate_tripped=bool(tripping(verdicts, gate)),
     )
-    return _with_attrs(table, model)
+    study = Study("compare", outcome, [fp32, *resolved], {"kl_budget": kl_budget, "logits": logits})
+    return Table.of(study, **_agreement(model))
 
 
-def explain(fn: Callable[..., Any], *args: Any, regime: RegimeLike, **kwargs: Any) -> pd.DataFrame:
+class _Compared(NamedTuple):
+    columns: dict[str, Any]
+    finding: str
+    doubts: Sequence[str]
+
+
+def _compared(regime: Regime, truth: Reference, measured: Measurement, budget: float) -> _Compared:
+    graded = grade(measured.error, budget)
+    verdict, reasons = auditing.on_its_grounds(graded, measured, budget)
+    doubts = [*measured.doubts, *(measured.remarks if measured.is_fp32s_fault else ())]
+    if regime.name == "fp32":  # FP64 stands in for it where it is in doubt, so it has grounds
+        verdict = graded
+    elif has_nan(truth.outputs):
+        verdict, reasons = "unverified", (doubts := [*doubts, _NAN_IN_FP32])
+    columns = {"regime": regime.name, **measured.figures, "reference": truth.name, "reason": " ".join(doubts)}
+    finding = findings.verdict_in_words(regime.name, verdict, measured, reasons, budget)
+    return _Compared(columns | {"verdict": verdict}, finding, doubts)
+
+
+def explain(fn: Callable[..., Any], *args: Any, regime: RegimeLike, **kwargs: Any) -> Table:
     """The format of each operation of `fn(*args, **kwargs)` under `regime`, in order. The regime is not run.
 
     A row holds the `scope`, `roles` and `op`, its `format`, the `reason` for that, and a `note` on
@@ -92,7 +131,9 @@ def explain(fn: Callable[..., Any], *args: Any, regime: RegimeLike, **kwargs: An
     0  add   fp16  constant 1e-08 becomes 0
     """
     resolved, model = get_regime(regime), Model.of(fn, args, _for_the_model(kwargs))
-    return _with_attrs(explaining.explain(model.fn, *model.args, regime=resolved), model)
+    table = explaining.explain(model.fn, *model.args, regime=resolved)
+    outcome = Outcome({"summary": table}, pd.DataFrame(), findings.about_formats(table, resolved), _identity(fn))
+    return Table.of(Study("explain", outcome, [resolved]), **_agreement(model))
 
 
 def audit(
@@ -103,11 +144,12 @@ def audit(
     headroom: float = HEADROOM,
     logits: bool | str | None = None,
     reference: Callable[..., Any] | None = None,
+    fail_on: str | None = None,
     **kwargs: Any,
-) -> pd.DataFrame:
+) -> Table:
     """The range of every operation of `fn(*args)` under `regime`, and what became of each overflow.
 
-    `fn`, `regime`, `logits` and `reference` are as for `compare`, and `kl_budget` bounds its `worst_error`.
+    `fn`, `regime`, `logits`, `reference`, `kl_budget` and `fail_on` are as for `compare`.
     Each row repeats the `verdict`. `.attrs` holds it too, with its `reason`, the peak, and the first fault or
     the scope where rounding costs most.
 
@@ -117,13 +159,24 @@ def audit(
         op     peak overflow verdict
     0  mul  90000.0   zeroes  broken
     """
-    resolved, model = _resolve(regime), Model.of(fn, args, _for_the_model(kwargs))
+    resolved, gate, model = _resolve(regime), _gate(fail_on), Model.of(fn, args, _for_the_model(kwargs))
     truth = _sound(_reference(model, reference, logits, kl_budget, resolved.name == AS_WRITTEN))
     (found,) = auditing.audit(FunctionSubject(truth, kl_budget), [resolved], kl_budget, headroom)
-    table, reason = found.operations.assign(verdict=found.verdict), " ".join([*found.reasons, *found.about_fusion])
-    table.attrs.update(regime=resolved.name, **found.judgement, reason=reason)
-    table.attrs.update(found.measurement.figures, reference=truth.name)
-    return _with_attrs(table, model)
+    reason = " ".join([*found.reasons, *found.about_fusion])
+    row = {"regime": resolved.name, **found.judgement, "reason": reason}
+    row |= {**found.measurement.figures, "reference": truth.name}
+    verdict = findings.verdict_in_words(resolved.name, found.verdict, found.measurement, found.reasons, kl_budget)
+    has_a_fix = found.verdict in ("degraded", "broken") and resolved.name != AS_WRITTEN
+    outcome = Outcome(
+        tables={"summary": pd.DataFrame([row]), "operations": found.operations.assign(verdict=found.verdict)},
+        display=findings.display(pd.DataFrame([row])),
+        findings=[verdict, *findings.cause(found), *found.about_fusion],
+        next_steps=[findings.after_audit(resolved, is_pytorch=bool(model.bridged))] * has_a_fix,
+        identity=_identity(fn),
+        gate_tripped=bool(tripping({resolved.name: found.verdict}, gate)),
+    )
+    study = Study("audit", outcome, [resolved], {"kl_budget": kl_budget, "headroom": headroom, "logits": logits})
+    return Table.of(study, "operations", **row, **_agreement(model))
 
 
 def find_policy(
@@ -179,13 +232,15 @@ def gradient_underflow(
     loss_scales: Sequence[float] = (1, 2**8, 2**16),
     max_lost: float = 1e-3,
     table: str = "summary",
+    has_aux: bool = False,
     **kwargs: Any,
-) -> pd.DataFrame:
+) -> Table:
     """What `formats` and `regimes` do to the gradients of the scalar `loss(params, *args)`, at each loss scale.
 
     `params` is a pytree, an NNX model or a PyTorch module. A PyTorch module that returns its loss, alone or as
     the field `loss`, can itself be `loss`. `table` is one of those of `exp=grad_underflow`: `summary`,
-    `scopes`, `realised`, `realised_scopes`, `histogram` or `windows`.
+    `scopes`, `realised`, `realised_scopes`, `histogram` or `windows`. With `has_aux`, as for `jax.grad`, `loss`
+    returns a pair, of which the first is the loss.
 
     >>> import numpy as np
     >>> def loss(w, x):
@@ -202,9 +257,10 @@ def gradient_underflow(
     if not scales or not listed(formats) or not all(0 < scale < math.inf for scale in scales) or not 0 <= max_lost < 1:
         raise InputError("Give at least one format and one loss scale. Scales are positive, and max_lost is in [0, 1).")
     model = Model.of(loss, args if params is _NOT_GIVEN else (params, *args), _for_the_model(kwargs))
-    flat_loss, flat_params, arrays = as_flat_loss(*model.as_loss())
+    returning, flat_params, arrays = as_flat_loss(*model.as_loss())
+    flat_loss = _without_aux(returning) if has_aux else returning
     if getattr(result := jax.eval_shape(flat_loss, flat_params, *arrays), "shape", None) != () or not is_float(result):
-        raise InputError("The loss must return one float and nothing else. Take its mean, and leave out any extras.")
+        raise InputError("The loss must return one float. Take its mean, or pass has_aux=True if extras follow it.")
     resolved = [] if table in ("histogram", "windows") else list(dict.fromkeys(map(get_regime, listed(regimes))))
     survey = survey_of(flat_loss, flat_params, *arrays)
     warn([doubt for regime in resolved for doubt in dataclasses.replace(survey, regime=regime).about_uncovered()])
@@ -219,7 +275,37 @@ def gradient_underflow(
         scales=scales,
         max_lost=max_lost,
     )
-    return _with_attrs(tables[table], model)
+    said = underflow_findings.findings(tables, max_lost)
+    outcome = Outcome(tables, underflow_findings.display(tables["summary"]), said, _identity(loss))
+    study = Study("grad_underflow", outcome, resolved, {"loss_scales": scales, "max_lost": max_lost})
+    return Table.of(study, table, **_agreement(model))
+
+
+def _without_aux(loss: Callable[..., Any]) -> Callable[..., Any]:
+    def first(*args: Any) -> Any:
+        if not isinstance(pair := loss(*args), tuple | list) or len(pair) != 2:
+            raise InputError("With has_aux=True the loss must return a pair: the loss, and anything else.")
+        return pair[0]
+
+    return first
+
+
+def underflow_table(opt_state: Any, *, over: str = "all") -> Table:
+    """What `track_underflow` has counted in `opt_state`, `over` "all" steps or the "last": a row for each format,
+    loss scale and scope. Steps with a non-finite gradient are left out, and counted in `.attrs`.
+
+    `to_zero_fraction`, `subnormal_fraction` and `overflow_fraction` are of the `nonzero` entries, as in
+    `gradient_underflow`. `zero_fraction` is of all `elements`: those that arrived as zeros. Where they arrived
+    `through_fp16`, whatever that format lost is among those, and in no other column.
+    """
+    table = tracking.read_counts(opt_state, over)
+    if (table.through_fp16 & (table.zero_fraction > 0)).any():
+        warn([
+            "These gradients were computed in FP16, so those that it lost count in zero_fraction, with the true zeros, "
+            "and not in to_zero_fraction. gradient_underflow tells them apart on a batch."
+        ])  # fmt: skip
+    outcome = Outcome({"summary": table}, pd.DataFrame(), findings.about_tracking(table, **table.attrs))
+    return Table.of(Study("underflow_table", outcome, options={"over": over}), **table.attrs)
 
 
 def from_torch(module: Any, *args: Any, **kwargs: Any) -> tuple[Callable[..., Any], dict[str, jax.Array]]:
@@ -260,9 +346,16 @@ def _for_the_model(kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
-def _with_attrs(table: pd.DataFrame, model: Model) -> pd.DataFrame:
-    table.attrs.update({"pytorch_distance": model.bridged.distance} if model.bridged else {})
-    return table
+def _agreement(model: Model) -> dict[str, float]:
+    return {"pytorch_distance": model.bridged.distance} if model.bridged else {}
+
+
+def _identity(fn: Callable[..., Any]) -> dict[str, Any]:
+    return {"model": {"name": getattr(fn, "__name__", type(fn).__name__)}}
+
+
+def _gate(fail_on: str | None) -> str | None:
+    return fail_on and validate_choice("fail_on", fail_on, Literal["tight", "degraded", "broken"])
 
 
 def _resolve(spec: RegimeLike) -> Regime:
@@ -278,5 +371,5 @@ def _reference(model: Model, twin: Any, logits: Any, budget: float, as_written: 
 
 def _sound(truth: Reference) -> Reference:
     if has_nan(truth.outputs):
-        raise InputError("The function gives NaN in FP32 too, so no regime is to blame. Check its input.")
+        raise InputError(_NAN_IN_FP32)
     return truth

@@ -1,0 +1,118 @@
+"""The API's tables say what they show, trip gates, and are stored as runs."""
+
+import pickle
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import precision_lab as pl
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+LOUD = jnp.array([1.0, 300.0])
+
+
+def rms_norm(x):
+    with pl.scope("<square>"):
+        square = x * x
+    return x / jnp.sqrt(jnp.mean(square))
+
+
+def test_compare_gives_a_verdict_and_the_budget_decides():
+    table = pl.compare(rms_norm, LOUD, logits=False)
+    assert dict(zip(table.regime, table.verdict, strict=True)) == {"fp32": "safe", "bf16": "safe", "fp16": "broken"}
+    assert table.findings[1] == "fp16 is broken. The relative error is 1, over the budget of 0.01."
+    error = table.worst_error[1]
+    assert pl.compare(rms_norm, LOUD, logits=False, kl_budget=error / 2).verdict[1] == "degraded"
+    assert pl.compare(rms_norm, LOUD, logits=False, kl_budget=1.5, fail_on="degraded").verdict[2] == "safe"
+
+
+def test_no_regime_is_blamed_for_a_nan_that_fp32_has_too():
+    with pytest.warns(UserWarning, match="NaN in FP32 too"):
+        assert pl.compare(jnp.log, -LOUD, regimes="bf16").verdict.tolist() == ["broken", "unverified"]
+
+
+@pytest.mark.parametrize("study", [pl.compare, pl.audit])
+def test_a_gate_raises_with_the_findings(study):
+    with pytest.raises(pl.GateTripped, match="fp16 is broken"):
+        study(rms_norm, LOUD, logits=False, fail_on="broken")
+    study(rms_norm, LOUD / 300, logits=False, fail_on="degraded")
+    with pytest.raises(pl.InputError, match="Did you mean 'broken'"):
+        study(rms_norm, LOUD, fail_on="borken")
+
+
+def test_what_is_unverified_trips_every_gate_but_broken():
+    def solve(x):
+        return jnp.linalg.cholesky(jnp.diag(x))
+
+    with pytest.warns(UserWarning, match="cholesky"):
+        assert pl.compare(solve, LOUD, regimes="bf16", logits=False, fail_on="broken").verdict[1] == "unverified"
+        with pytest.raises(pl.GateTripped, match="bf16 is unverified"):
+            pl.compare(solve, LOUD, regimes="bf16", logits=False, fail_on="degraded")
+
+
+def test_the_calls_that_findings_give_lead_to_a_fix():
+    names = {"pl": pl, "model": rms_norm, "inputs": [LOUD]}
+    audited = eval(pl.compare(rms_norm, LOUD).findings[-1].split("\n    ")[1], names)
+    assert "mul in <square>, which reaches 90,000" in audited.findings[1]
+    exec("\n".join(audited.findings[-1].split("\n    ")[1:]), names)
+    np.testing.assert_allclose(names["fixed"](LOUD), rms_norm(LOUD), rtol=2e-3)
+
+
+def test_a_notebook_shows_the_verdict_first_and_a_slice_shows_none():
+    table = pl.audit(rms_norm, LOUD, logits=False)
+    page = table._repr_html_()
+    assert page.index("fp16 is broken") < page.index("<table") and "<square>" not in page
+    assert repr(table).startswith("fp16 is broken")
+    assert type(table[:1]) is pd.DataFrame
+    assert pickle.loads(pickle.dumps(table)).findings == table.findings
+
+
+def loss(w, x):
+    return 1e-4 * (1e-4 * (x * w)).sum()
+
+
+def tracked():
+    optimizer, gradients = pl.track_underflow(loss_scales=[1, 256]), {"w": jnp.array([1e-8, 1.0]), "b": LOUD}
+    return pl.underflow_table(optimizer.update(gradients, optimizer.init(gradients))[1])
+
+
+@pytest.mark.parametrize(
+    ("make", "stored_as", "words"),
+    [
+        (lambda: pl.compare(rms_norm, LOUD), "summary", "fp16 is broken"),
+        (lambda: pl.audit(rms_norm, LOUD), "operations", "fp16 is broken"),
+        (lambda: pl.explain(lambda x: x + 1e-8, LOUD, regime="fp16"), "summary", "1e-08 becomes 0"),
+        (lambda: pl.gradient_underflow(loss, LOUD, LOUD, regimes="fp16", table="scopes"), "scopes", "loss scale"),
+        (tracked, "summary", "sends to zero 25% of the nonzero gradients, most of them in w"),
+    ],
+)
+def test_each_table_is_stored_as_a_run_with_a_report(make, stored_as, words, tmp_path):
+    table = make()
+    saved = table.save(tmp_path)
+    (run,) = pl.load_results(tmp_path)
+    pd.testing.assert_frame_equal(run.table(stored_as), pd.DataFrame(table), check_dtype=False)
+    assert run == saved and run.findings == table.findings
+    page = (run.path / "report.html").read_text("utf-8")
+    assert words in re.sub("<[^>]*>", "", page) and "could not be" not in page
+
+
+def test_diff_sees_a_regression_in_ones_own_model(cli):
+    pl.compare(rms_norm, LOUD / 300, logits=False).save("before")
+    pl.compare(rms_norm, LOUD, logits=False).save("after")
+    status, printed = cli("diff", "before", "after", "fail_on=worse")
+    assert status == 1 and "fp16 went from safe to broken." in printed
+
+
+def test_has_aux_leaves_the_figures_as_they_are():
+    def with_extras(w, x):
+        return loss(w, x), {"norm": optax.tree.norm(w), "label": "text"}
+
+    plain = pl.gradient_underflow(loss, LOUD, LOUD, regimes="fp16")
+    pd.testing.assert_frame_equal(pl.gradient_underflow(with_extras, LOUD, LOUD, regimes="fp16", has_aux=True), plain)
+    with pytest.raises(pl.InputError, match="must return a pair"):
+        pl.gradient_underflow(loss, LOUD, LOUD, has_aux=True)
