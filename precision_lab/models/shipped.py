@@ -1,6 +1,7 @@
 """A checkpoint as its own files say it runs: with its activations and its KV cache quantised too."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,14 +17,14 @@ from precision_lab.models.weights.tensors import DTYPES, Tensor
 from precision_lab.numerics.serving import Scheme
 from precision_lab.transforms.markers import exactly
 from precision_lab.transforms.primitives import Kind
+from precision_lab.transforms.tiles import experts_of
 from precision_lab.transforms.walker import Operation, Value, Walker
 
-# What the files call each argument of `Scheme.round_trip`, where `{}` is input, k or v.
-_STORED_AS = {
-    "scale": ("{}_scale", "activation_scale", "kv_scale"),
-    "zero_point": ("{}_zero_point",),
-    "global_scale": ("{}_global_scale",),
-}
+log = logging.getLogger(__name__)
+
+# What else the files may call `{operand}_scale`.
+_SCALE_ALIASES = {"input": "activation_scale", "k": "kv_scale", "v": "kv_scale"}
+_ARGUMENTS = ("scale", "zero_point")  # of `Scheme.round_trip`
 
 
 class Point(NamedTuple):
@@ -69,6 +70,13 @@ def as_shipped(pretrained: Pretrained) -> StagedModel:
         plain, frugal = (f and _Quantizing(f, tuple(schemes.items())) for f in (stage.apply, stage.apply_in_less_memory))
         changed = replace(stage, apply=plain, apply_in_less_memory=frugal, weights={**stage.weights, **weights})
         stages.append(changed if schemes else stage)
+    unasked = [name for name in pretrained.activation_scales if name.endswith((".k_scale", ".kv_scale"))]
+    if unasked and "KV cache" not in describe_shipped(pretrained):
+        log.warning(
+            "warning: %s holds %s, but its config asks for no quantised KV cache, so none is used. To measure one, "
+            'put "kv_cache_scheme": "static" in a quantization_config whose quant_method is fp8.',
+            *(pretrained.source.name, min(unasked)),
+        )
     return pretrained if stages == list(pretrained.stages) else Shipped(pretrained, stages, scales)
 
 
@@ -94,7 +102,7 @@ class _Quantizing:
             operand = next(cached) if op.kind is Kind.STORE else "input" if op.kind is Kind.MATMUL else ""
             if scheme := waiting.pop(point := Point(op.site.scope, operand), None):
                 with exactly():
-                    stored = {name: weights[point.key(name)] for name in _STORED_AS if point.key(name) in weights}
+                    stored = {name: weights[point.key(name)] for name in _ARGUMENTS if point.key(name) in weights}
                     spread = {name: _spread(bits.view(jnp.float32), *arrays) for name, bits in stored.items()}
                     arrays[0] = scheme.round_trip(arrays[0], **spread)
             return op.bind(arrays)
@@ -105,11 +113,10 @@ class _Quantizing:
 
 
 def _spread(stored: Any, x: Any, weight: Any = None, sizes: Any = None) -> Any:
-    """One for the tensor, for each head of a cache, or for each expert, whose rows of `x` are so many."""
+    """One for the tensor, for each head of a cache, or for each expert of a ragged product with these `sizes`."""
     if sizes is None:
         return stored[:, None]
-    experts = (jnp.arange(x.shape[1])[:, None] >= sizes.cumsum(-1)[:, None, :]).sum(-1)
-    return stored[jnp.minimum(experts, len(stored) - 1)][..., None]
+    return stored.take(experts_of(sizes, x.shape[2]), mode="clip")[..., None]
 
 
 def _requests(pretrained: Pretrained) -> Iterator[tuple[Stage, dict[Point, Scheme], dict[str, np.ndarray]]]:
@@ -147,8 +154,10 @@ def _of_input(pretrained: Pretrained, weight: Weight, schemes: Schemes) -> Schem
         schemes.of_input([_module(layer), usual.replace("*", str(i))], is_quantized=layer.dtype not in DTYPES)
         for i, layer in enumerate(layers)
     }
-    if len(found) > 1 or (len(weight.shape) == 3 and any(s and s.scale != "stored" and s.group == "window" for s in found)):
-        raise InputError(f"{usual} has experts whose inputs are not all quantised alike by token, as is implemented.")
+    by_window = any(own and not own.is_calibrated and not own.encoding.block for own in found)
+    if len(found) > 1 or (weight.role == "experts" and by_window):
+        raise InputError(f"the inputs of {usual} differ in their schemes, or have a dynamic scale for the whole tensor. "
+                         "For experts that is not implemented.")
     return found.pop()
 
 
@@ -173,7 +182,8 @@ def _stored(
     is_modelopt = pretrained.quantization["quant_method"] == "modelopt"
 
     def read(argument: str) -> np.ndarray:
-        names = [f"{m}{joint}{each.format(operand)}" for each in _STORED_AS[argument] for m in modules for joint in "._"]
+        leaves = [f"{operand}_{argument}", *[_SCALE_ALIASES[operand]] * (argument == "scale")]
+        names = [module + joint + leaf for leaf in leaves for module in modules for joint in "._"]
         tensor = next(filter(None, map(pretrained.activation_scales.get, names)), None)
         if tensor is None and is_modelopt and operand != "input":  # its plain cast of the cache has no scale
             return np.ones(1, np.float32)
@@ -186,10 +196,11 @@ def _stored(
             raise InputError(f"{tensor.name} holds {values.min()}, which is no scale. Calibrate the model again.")
         return values
 
-    if scheme.scale == "e4m3":
-        return {"global_scale": 1 / read("scale") if is_modelopt else read("global_scale")}
-    arguments = ["scale", *["zero_point"] * (not scheme.is_symmetric)] if scheme.scale == "stored" else []
-    return {argument: read(argument) for argument in arguments}
+    if not scheme.is_calibrated:
+        return {}
+    if scheme.encoding.scale == "e4m3" and not is_modelopt:
+        return {"scale": 1 / read("global_scale")}
+    return {argument: read(argument) for argument in _ARGUMENTS[: 1 + scheme.has_zero_point]}
 
 
 def _layers(pretrained: Pretrained, weight: Weight) -> Sequence[Tensor]:

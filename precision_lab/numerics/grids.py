@@ -9,9 +9,13 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Integers:
-    """From −2ⁿ⁻¹ to 2ⁿ⁻¹ − 1, with no zero point."""
+    """From −2ⁿ⁻¹ to 2ⁿ⁻¹ − 1."""
 
     bits: int
+
+    @property
+    def min(self) -> float:
+        return -(2.0 ** (self.bits - 1))
 
     @property
     def max(self) -> float:
@@ -20,7 +24,7 @@ class Integers:
 
     def nearest(self, x: Any) -> Any:
         xp = x.__array_namespace__()
-        return xp.clip(xp.round(x), -self.max - 0.5, self.max - 0.5)
+        return xp.clip(xp.round(x), self.min, -self.min - 1)
 
     def __str__(self) -> str:
         return f"int{self.bits}"

@@ -47,6 +47,7 @@ class Quantizer:
     encoding: Encoding | None
     axes: Axes
     conversion: Conversion
+    calibrated: float | None = None  # stands in for the tensor's largest magnitude, under which e4m3 scales lie
 
     @property
     def transposed(self) -> "Quantizer":
@@ -85,7 +86,8 @@ class Quantizer:
         in_block = largest_magnitude(blocks, range(1, blocks.ndim, 2) if encoding.block else whole)
         if isinstance(encoding.format, Integers) or encoding.scale in ("bf16", "fp16"):
             return _divided(blocks, encoding, in_block)
-        multipliers = _unless_lost(_multiplier(encoding, in_block, largest_magnitude(in_block, whole)), in_block)
+        in_tensor = self.calibrated or largest_magnitude(in_block, whole)
+        multipliers = _unless_lost(_multiplier(encoding, in_block, in_tensor), in_block)
         return blocks * multipliers, multipliers
 
 
@@ -112,15 +114,16 @@ def _joined(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return blocks.reshape(np.multiply(blocks.shape[::2], blocks.shape[1::2]))[tuple(map(slice, shape))]
 
 
-def _multiplier(encoding: Encoding, in_block: jax.Array, in_tensor: jax.Array) -> jax.Array:
+def _multiplier(encoding: Encoding, in_block: jax.Array, in_tensor: jax.Array | float) -> jax.Array:
     fmt = encoding.format
     if encoding.scale == "fp32":
         return jnp.minimum(fmt.max / in_block, _LARGEST_MULTIPLIER)
     assert isinstance(fmt, Format)
-    if encoding.scale in ("ocp", "ceil"):
+    if encoding.scale in ("ocp", "ceil", "near"):
         bits, fraction = in_block.view(jnp.int32), 2**23 - 1
-        would_clip = (bits & fraction) > (np.float32(fmt.max).view(np.int32) & fraction)
-        exponent = (bits >> 23) - 127 + (would_clip if encoding.scale == "ceil" else 0)
+        unclipped = int(np.float32(fmt.max).view(np.int32)) & fraction
+        raised_above = {"ocp": fraction, "ceil": unclipped, "near": 3 * 2**21 - 1}[encoding.scale]
+        exponent = (bits >> 23) - 127 + ((bits & fraction) > raised_above)
         return ((127 + jnp.clip(fmt.max_exponent - exponent, -126, 127)) << 23).view(jnp.float32)
     outer = jnp.minimum(fmt.max * E4M3.max / in_tensor, _LARGEST_MULTIPLIER * E4M3.smallest_subnormal)
     scale = _SATURATING.apply(in_block * outer / fmt.max, E4M3)

@@ -17,14 +17,15 @@ from precision_lab.numerics.grids import NF4, Grid, Integers
 
 # none: a plain cast. fp32: amax goes to the format's largest value. ocp: a power of two, with the exponent
 # floored as the OCP's MX rule has it, which can clip. ceil: the least power of two that clips nothing.
+# near: as ocp, but raised where amax lies in the top quarter below a power of two, as compressed-tensors has it.
 # e4m3: an E4M3 scale, under one FP32 scale for the tensor. bf16, fp16: as fp32, with the scale and each scaled value
 # rounded to that format, which is what a quantiser does that works in a 16-bit model's own dtype.
-Scale = Literal["none", "fp32", "bf16", "fp16", "ocp", "ceil", "e4m3"]
+Scale = Literal["none", "fp32", "bf16", "fp16", "ocp", "ceil", "near", "e4m3"]
 
 OPERANDS = ("weights", "activations", "gradients")
 ROW = (1, 2**31)  # a block that no row outgrows
 
-_SCALE_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "ocp": 8, "ceil": 8, "e4m3": 8}
+_SCALE_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "ocp": 8, "ceil": 8, "near": 8, "e4m3": 8}
 
 
 @dataclass(frozen=True)

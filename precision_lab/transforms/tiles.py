@@ -29,6 +29,11 @@ def is_tiled(op: Operation) -> bool:
     return op.params["ragged_dot_dimension_numbers"] == BY_TOKEN and [x.ndim for x in op.operands] == [4, 3, 3]
 
 
+def experts_of(sizes: jax.Array, active: int) -> jax.Array:
+    """The expert of each row [batch, time, active]. A row that has none gets the count of experts."""
+    return (jnp.arange(active)[:, None] >= sizes.cumsum(2)[:, :, None]).sum(3)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def tiled_product(dot: Dot, in_one_sum: bool, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
     """With `in_one_sum`, an expert's gradient is one `dot`, as a narrow accumulator needs. Else tiles add up wide."""
@@ -89,7 +94,7 @@ class _Tiles(NamedTuple):
     @classmethod
     def of(cls, sizes: jax.Array, active: int, *, whole: bool = False) -> "_Tiles":
         """A tile has about as many rows as an average expert, so that at most about half of the work is spare."""
-        groups = (jnp.arange(active)[:, None] >= sizes.cumsum(2)[:, :, None]).sum(3)
+        groups = experts_of(sizes, active)
         total, experts, sizes = groups.size, sizes.shape[2], sizes.sum((0, 1))
         usual = min(max(1 << (-(-total // experts) - 1).bit_length(), _FEWEST_ROWS), _MOST_ROWS)
         length = total if whole else usual

@@ -5,6 +5,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import yaml
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
@@ -145,4 +146,4 @@ def test_a_defined_recipe_is_searched_and_survives_the_stored_run(tiny, tmp_path
     assert run.summary.quantized_weight_share.tolist() == [0, 24 * 40 / weights, 0]
     assert run.summary.bits_per_weight.tolist() == pytest.approx([32, 32 - (32 - 4) * 24 * 40 / weights, 32])
     assert pl.get_regime(run.path / "regime.yaml").rules[1:] == base.rules
-    assert pl.get_regime(pl.load_results(tmp_path)[0].config["base"]) == base
+    assert pl.get_regime(yaml.safe_load((run.path / "config.yaml").read_text())["base"]) == base

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from precision_lab.errors import InputError
@@ -68,8 +69,14 @@ def as_floats(tensor: Tensor, start: int = 0, stop: int | None = None) -> np.nda
     """Those rows as float32. Looking an 8-bit float up is several times faster than casting it."""
     values = tensor.read(start, stop)
     if tensor.dtype.startswith("F8"):
-        return unpack(values.view(np.uint8), 8, _every_value(values.dtype))
+        return unpack(values.view(np.uint8), 8, every_value(values.dtype))
     return values.astype(np.float32)
+
+
+@functools.cache
+def every_value(dtype: np.dtype) -> np.ndarray:
+    """Those of a float of 8 bits or fewer, by their codes."""
+    return np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8).view(dtype).astype(np.float32)
 
 
 def unpack(packed: np.ndarray, bits: int, levels: np.ndarray | None = None, *, high_first: bool = False) -> np.ndarray:
@@ -127,11 +134,6 @@ def _unpack_straddling(stream: np.ndarray, bits: int, levels: np.ndarray) -> np.
         pair = runs[:, byte] | runs[:, min(byte + 1, bits - 1)].astype(np.uint16) << 8
         values[:, i] = levels[(pair >> shift) & (2**bits - 1)]
     return values.reshape(*stream.shape[:-1], -1)
-
-
-@functools.cache
-def _every_value(dtype: np.dtype) -> np.ndarray:
-    return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -1,14 +1,16 @@
 """Stored formats. Each has one decoder, which turns a file's tensors into tensors that read as plain floats."""
 
+import contextlib
 import math
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from precision_lab.errors import InputError
 from precision_lab.models.source import Source
 from precision_lab.models.weights import bitsandbytes, gptq, scaled
 from precision_lab.models.weights.codes import Quantized
-from precision_lab.models.weights.settings import METHODS, check_settings, read_settings
+from precision_lab.models.weights.settings import check_layout, check_settings, read_settings
 from precision_lab.models.weights.tensors import FLOATS, Tensor
 
 # Each is given the tensors that no earlier one took and the settings, and yields its own weights.
@@ -18,6 +20,8 @@ _FOR_WEIGHTS = re.compile(r"(weight_(scale(_inv|_2)?|global_scale|zero_point|g_i
 _FOR_ACTIVATIONS = re.compile(
     r"((^|\.)([qkv]|kv|prob)|(^|[._])(input|output|activation))_(scale(_ub)?|global_scale|zero_point)$|scale_input$"
 )
+_BESIDE_CODES = re.compile(r"scale|zero|biases|absmax")
+_ALWAYS_PACKED = ("awq", "bitsandbytes", "gptq", "mxfp4", "mxfp8")  # other methods may quantise the KV cache alone
 
 
 class Stored(NamedTuple):
@@ -29,30 +33,58 @@ class Stored(NamedTuple):
     settings: dict[str, Any]
 
     def check_scales_are_used(self, model: str) -> None:
-        used = {part.name for t in self.weights.values() if isinstance(t, Quantized) for part in t.companions}
-        if unused := self.weight_scales.keys() - used:
+        """And that nothing else keeps the decoded weights from standing for the model."""
+        with _naming(model):
+            check_settings(self.settings)
+        quantized = [weight for weight in self.weights.values() if isinstance(weight, Quantized)]
+        if unused := self.weight_scales.keys() - {part.name for weight in quantized for part in weight.companions}:
             raise InputError(
-                f"{model} holds {min(unused)}, which scales no quantised weight. Running it so is not implemented: "
-                "save the model compressed, or without its scales."
+                f"{model} holds {min(unused)}, which scales no weight in a format that is implemented. "
+                "Save the model compressed in one that is, or without its scales."
+            )
+        if not quantized and (method := self.settings.get("quant_method")) in _ALWAYS_PACKED:
+            raise InputError(
+                f"{model}: its quantization_config says {method}, but no weight is stored so. "
+                "If the weights were dequantised, remove that key."
             )
 
 
 def decode(tensors: dict[str, Tensor], raw_config: dict[str, Any], source: Source) -> Stored:
-    try:
+    with _naming(source.name):
         settings = read_settings(raw_config, source, tensors)
-        # Another method's FP8 can still be read, but not its packed values.
-        if settings.get("quant_method") in METHODS or any(t.dtype not in FLOATS for t in tensors.values()):
-            check_settings(settings)
+        if any(map(_may_be_codes, tensors.values())):  # FP8 reads the same whichever method wrote it
+            check_layout(settings)
         decoded, left = _decoded(tensors, settings)
-    except InputError as error:
-        raise InputError(f"{source.name}: {str(error).removeprefix(source.name + ': ')}") from None
     # Elsewhere a tensor of such a name may be a weight, unless it is one number.
     scales = {name: t for name, t in left.items() if settings or decoded or math.prod(t.shape) == 1}
-    of_weights = {name: t for name, t in scales.items() if _FOR_WEIGHTS.search(name)}
+    of_weights = {name: t for name, t in scales.items() if _FOR_WEIGHTS.search(name)} | _beside_unknown_codes(left)
     of_activations = {name: t for name, t in scales.items() if _FOR_ACTIVATIONS.search(name)}
     plain = {name: t for name, t in left.items() if name not in of_weights and name not in of_activations}
     companions = {each.name: tensors[each.name] for weight in decoded.values() for each in weight.companions}
     return Stored(plain | decoded, of_weights | companions, of_activations, settings)
+
+
+@contextlib.contextmanager
+def _naming(model: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{model}: {str(error).removeprefix(model + ': ')}") from None
+
+
+def _may_be_codes(tensor: Tensor) -> bool:
+    return tensor.dtype not in (*FLOATS, "I64", "BOOL")
+
+
+def _beside_unknown_codes(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The scales of a format that no decoder knows, and that no config announces."""
+    modules = {name.rpartition(".")[0] for name, tensor in tensors.items() if _may_be_codes(tensor)} - {""}
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        for module, _, leaf in [name.rpartition(".")]
+        if module in modules and _BESIDE_CODES.search(leaf)
+    }
 
 
 def _decoded(tensors: dict[str, Tensor], settings: dict[str, Any]) -> tuple[dict[str, Quantized], dict[str, Tensor]]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from precision_lab.errors import InputError
@@ -15,20 +14,23 @@ from precision_lab.models.weights.codes import (
     as_floats,
     check_fit,
     companion,
+    every_value,
     read_groups,
     rescale,
     unpack,
 )
-from precision_lab.models.weights.grids import Grid, stated_blocks
+from precision_lab.models.weights.coverage import Coverage, stated_blocks
 from precision_lab.models.weights.tensors import FLOATS, Tensor
+from precision_lab.numerics.formats import E2M1
 
 # What stands in place of `weight` in the name of its scale. Each is multiplied, even the one called `inv`.
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale")
-_E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 _EXPONENT = "F8_E8M0"
 
 
 def decode(tensors: Tensors, settings: dict[str, Any]) -> Iterator[Quantized]:
+    if settings.get("weight_scale_semantics"):
+        raise InputError("GPTQModel's FP8, with its weight_scale_semantics, is not implemented.")
     for name, codes in tensors.items():
         if codes.dtype == "U8" and name.endswith(("_blocks", ".blocks")) and codes.shape[-1:] == (16,):
             yield _mxfp4_blocks(codes, companion(tensors, codes, name.removesuffix("blocks") + "scales"))
@@ -45,7 +47,7 @@ def decode(tensors: Tensors, settings: dict[str, Any]) -> Iterator[Quantized]:
 def _bytes(codes: Tensor, scale: Tensor, tensors: Tensors, settings: dict[str, Any]) -> Quantized:
     """One code in each byte."""
     matrix = replace(codes, shape=(*codes.shape, 1)) if len(codes.shape) == 1 else codes
-    grid = Grid.of(codes.name, matrix.shape, scale, stated_blocks(settings))
+    grid = Coverage.of(codes.name, matrix.shape, scale, stated_blocks(settings))
     zero, indices = tensors.get(f"{codes.name}_zero_point"), tensors.get(f"{codes.name}_g_idx")
     if zero:
         check_fit(zero, codes, scale.shape, "I8", *FLOATS)
@@ -78,7 +80,7 @@ def _fp4(codes: Tensor, scale: Tensor, tensors: Tensors) -> Quantized:
             factors = as_floats(replace(outer, shape=(math.prod(outer.shape), *[1] * len(leading))))
             factors = factors[start:stop] if len(factors) > 1 else factors
             scales = scales / factors if divisor else scales * factors
-        return rescale(unpack(codes.read(start, stop), 4, _E2M1), scales, None, length)
+        return rescale(unpack(codes.read(start, stop), 4, every_value(E2M1.dtype)), scales, None, length)
 
     return Quantized.of(name, "MXFP4" if is_mx else "NVFP4", shape, [codes, scale, outer], rows)
 
@@ -103,7 +105,7 @@ def _packed_integers(codes: Tensor, tensors: Tensors, settings: dict[str, Any]) 
         raise InputError(
             f"{codes.name} {list(codes.shape)} is no packing of {list(shape)} weights that is implemented."
         )
-    (bits,), grid = fitting, Grid.of(name, shape, scale, stated_blocks(settings))
+    (bits,), grid = fitting, Coverage.of(name, shape, scale, stated_blocks(settings))
     if zero and zero.dtype == "I32":
         check_fit(zero, codes, (*grid.shape[:-2], -(-grid.shape[-2] * bits // 32), grid.shape[-1]), "I32")
     elif zero:

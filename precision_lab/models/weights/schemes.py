@@ -2,22 +2,26 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Literal
 
 import pydantic
 
 from precision_lab.errors import InputError
 from precision_lab.numerics.formats import E2M1, E4M3
+from precision_lab.numerics.grids import GRIDS
+from precision_lab.numerics.recipes import ROW, Encoding
 from precision_lab.numerics.serving import Scheme
 from precision_lab.records import validate
 
-_STATIC_FP8, _FP8_BY_TOKEN = Scheme(E4M3, "stored"), Scheme(E4M3, "fp32", "token")
+_STATIC_FP8, _FP8_BY_TOKEN = Scheme(Encoding(E4M3)), Scheme(Encoding(E4M3, "fp32", ROW))
+_MXFP8 = Scheme(Encoding(E4M3, "ceil", (1, 32)))
 _MODELOPT = {
     "FP8": _STATIC_FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": _FP8_BY_TOKEN,
-    "MXFP4": Scheme(E2M1, "ceil", 32),
-    "MXFP8": Scheme(E4M3, "ceil", 32),
-    "NVFP4": Scheme(E2M1, "e4m3", 16),
+    "MXFP4": Scheme(Encoding(E2M1, "ceil", (1, 32))),
+    "MXFP8": _MXFP8,
+    "NVFP4": Scheme(Encoding(E2M1, "e4m3", (1, 16))),
     **dict.fromkeys(("FP8_PB_WO", "W4A16_MXFP4", "W4A16_NVFP4", "W8A16")),
 }
 
@@ -76,13 +80,13 @@ class Schemes:
         if self.method == "modelopt":
             return self._of_modelopt(names)
         if self.method == "fbgemm_fp8":
-            return Scheme(E4M3, "fp32", "token", ceiling=self._fp8.activation_scale_ub)
+            return replace(_FP8_BY_TOKEN, ceiling=self._fp8.activation_scale_ub)
         if self.method != "fp8":
-            return _MODELOPT["MXFP8"] if self.method == "mxfp8" else None
+            return _MXFP8 if self.method == "mxfp8" else None
         if self._fp8.activation_scheme == "static":
             return _STATIC_FP8
-        group = self._fp8.weight_block_size[1] if self._fp8.weight_block_size else "token"
-        return Scheme(E4M3, "ceil" if self._fp8.scale_fmt == "ue8m0" else "fp32", group)  # type: ignore[arg-type]
+        block = (1, self._fp8.weight_block_size[1]) if self._fp8.weight_block_size else ROW
+        return Scheme(Encoding(E4M3, "ceil" if self._fp8.scale_fmt == "ue8m0" else "fp32", block))
 
     def of_cache(self, attention: str) -> Scheme | None:
         """For the keys and values of the module `attention`."""
@@ -92,6 +96,8 @@ class Schemes:
                 raise InputError(f"the target {target} quantises attention's queries, which is not implemented.")
         if self.method == "compressed-tensors":
             stated = self._compressed.kv_cache_scheme
+            if stated and stated.dynamic:
+                raise InputError("a dynamic kv_cache_scheme is not implemented. Only a static one is.")
             return _translated(stated, "kv_cache_scheme") if stated else None
         key = "kv_cache_quant_algo" if self._settings.get("kv_cache_quant_algo") else "kv_cache_scheme"
         if not (value := self._settings.get(key)):
@@ -136,20 +142,21 @@ def _matches(target: str, *names: str) -> bool:
 
 def _translated(own: _Arguments, key: str) -> Scheme:
     floats = {8: E4M3, 4: E2M1} if own.type == "float" and own.symmetric else {}
-    fmt = own.num_bits if own.type == "int" and 2 <= own.num_bits <= 8 else floats.get(own.num_bits)
+    fmt = GRIDS.get(f"int{own.num_bits}") if own.type == "int" else floats.get(own.num_bits)
     length = max(own.group_size or 0, 0)
     strategy = own.strategy or ("group" if length else "channel" if own.group_size else "tensor")
     is_plain = own.scale_dtype in (None, "torch.float32")
     if fmt and not own.dynamic and strategy in ("tensor", "attn_head"):
-        return Scheme(fmt, "stored", is_symmetric=own.symmetric)
+        return Scheme(Encoding(fmt), not own.symmetric)
     if fmt and own.dynamic and is_plain and strategy in ("tensor", "token"):
-        return Scheme(fmt, "fp32", "token" if strategy == "token" else "window", own.symmetric)
-    if fmt and own.dynamic and is_plain and strategy == "group" and length:
-        return Scheme(fmt, "fp32", length, own.symmetric)
-    if fmt in (E4M3, E2M1) and own.dynamic and (strategy, length, own.scale_dtype) == ("group", 32, "torch.uint8"):
-        return Scheme(fmt, "near", length)
-    if fmt == E2M1 and own.dynamic == "local" and strategy == "tensor_group" and length:
-        return Scheme(fmt, "e4m3", length)
+        return Scheme(Encoding(fmt, "fp32", ROW if strategy == "token" else None), not own.symmetric)
+    if fmt and own.dynamic and own.symmetric and length:
+        if strategy == "group" and is_plain:
+            return Scheme(Encoding(fmt, "fp32", (1, length)))
+        if strategy == "group" and floats and own.scale_dtype == "torch.uint8":
+            return Scheme(Encoding(fmt, "near", (1, length)))
+        if strategy == "tensor_group" and fmt == E2M1 and own.dynamic == "local":
+            return Scheme(Encoding(fmt, "e4m3", (1, length)))
     kind = f"{'dynamic' if own.dynamic else 'static'} {'' if own.symmetric else 'asymmetric '}{own.type}{own.num_bits}"
     scales = f" with scales in {own.scale_dtype}" * (not is_plain)
     raise InputError(f"{key} in {kind} by {strategy}{scales} is not implemented.")

@@ -24,13 +24,8 @@ _IMPLEMENTED: dict[str, dict[str, tuple[Any, ...]]] = {
     "gptq": {"format": ("gptq", "gptq_v2"), "is_marlin_format": (False,)},
     "modelopt": {"quant_algo": _MODELOPT_ALGORITHMS},
 }
-# Each changes what the stored weights mean.
-_REFUSED = {
-    "transform_config": "a rotation of the weights",
-    "rotation": "of the weights",
-    "adapter": "a low-rank correction",
-    "weight_scale_semantics": "of GPTQModel's FP8",
-}
+# With any of these, the stored weights are not the ones that the model's own layers would take.
+_OTHER_LAYERS = {"transform_config": "a rotation", "rotation": "of the weights", "adapter": "a low-rank correction"}
 _OLD_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
@@ -53,14 +48,20 @@ def stated_settings(raw_config: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_settings(settings: dict[str, Any]) -> None:
+    """Whether the model can be run."""
+    check_layout(settings)
+    if refused := next(filter(settings.get, _OTHER_LAYERS), None):
+        raise InputError(f"quantization_config: {refused}, {_OTHER_LAYERS[refused]}, is not implemented.")
+
+
+def check_layout(settings: dict[str, Any]) -> None:
+    """Whether the weights can be read."""
     if not settings:
         return
     _check("quant_method", method := settings["quant_method"], METHODS)
     for key, values in _IMPLEMENTED.get(method, {}).items():
         if settings.get(key) is not None:
             _check("version" if (method, key) == ("awq", "format") else key, settings[key], values)
-    if refused := next(filter(settings.get, _REFUSED), None):
-        raise InputError(f"{refused}, {_REFUSED[refused]}, is not implemented.")
     if isinstance(sparsity := settings.get("sparsity_config"), dict):
         _check("sparsity_config's format", sparsity.get("format", "dense"), ("dense",))
 

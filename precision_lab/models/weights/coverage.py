@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Grid:
+class Coverage:
     """Scales of this `shape`, each for a `block` of a `weight` of two axes or more. All three have as many."""
 
     weight: Shape
@@ -25,7 +25,7 @@ class Grid:
     block: Shape
 
     @classmethod
-    def of(cls, name: str, weight: Shape, scale: Tensor, stated: Sequence[Shape]) -> "Grid":
+    def of(cls, name: str, weight: Shape, scale: Tensor, stated: Sequence[Shape]) -> "Coverage":
         """An edge block may be partial, so the shapes can fit two sizes of block. That is not guessed."""
         if all(weight) and all(scale.shape) and (shape := _aligned(scale.shape, weight)):
             for block in ((1,) * (len(weight) - 2) + each for each in stated):
