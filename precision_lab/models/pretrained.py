@@ -215,5 +215,5 @@ def _match(
 
 def _is_idle_bias(name: str, stored: dict[str, Tensor]) -> bool:
     """AutoGPTQ gave every layer a bias, of zeros where the model has none."""
-    weight = stored.get(name.removesuffix("bias") + "weight")
+    weight = stored.get(re.sub(r"(?<=\.experts\.)\d+", "*", name).removesuffix("bias") + "weight")
     return bool(weight and weight.is_decoded and stored[name].dtype in DTYPES and not stored[name].read().any())

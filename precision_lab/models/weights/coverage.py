@@ -9,6 +9,7 @@ import numpy as np
 
 from precision_lab.errors import InputError
 from precision_lab.models.weights.codes import as_floats
+from precision_lab.models.weights.settings import weight_settings
 from precision_lab.models.weights.tensors import Tensor
 
 _USUAL_BLOCK = 128
@@ -54,8 +55,8 @@ class Coverage:
 
 def stated_blocks(settings: dict[str, Any]) -> list[Shape]:
     """The rows and columns of each kind of block that a `quantization_config` names."""
+    groups = weight_settings(settings)
     try:
-        groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
         stated = [settings.get("weight_block_size"), *(group.get("block_structure") for group in groups)]
         stated += [(1, group["group_size"]) for group in groups if (group.get("group_size") or 0) > 0]
         if settings.get("quant_algo") == "FP8_PB_WO":

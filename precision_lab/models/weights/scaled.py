@@ -20,6 +20,7 @@ from precision_lab.models.weights.codes import (
     unpack,
 )
 from precision_lab.models.weights.coverage import Coverage, stated_blocks
+from precision_lab.models.weights.settings import weight_settings
 from precision_lab.models.weights.tensors import FLOATS, Tensor
 from precision_lab.numerics.formats import E2M1
 
@@ -31,6 +32,7 @@ _EXPONENT = "F8_E8M0"
 def decode(tensors: Tensors, settings: dict[str, Any]) -> Iterator[Quantized]:
     if settings.get("weight_scale_semantics"):
         raise InputError("GPTQModel's FP8, with its weight_scale_semantics, is not implemented.")
+    _check_zero_points(tensors, settings)
     for name, codes in tensors.items():
         if codes.dtype == "U8" and name.endswith(("_blocks", ".blocks")) and codes.shape[-1:] == (16,):
             yield _mxfp4_blocks(codes, companion(tensors, codes, name.removesuffix("blocks") + "scales"))
@@ -42,6 +44,13 @@ def decode(tensors: Tensors, settings: dict[str, Any]) -> Iterator[Quantized]:
             scale = _scale_of(codes, tensors)
             is_int8 = codes.dtype == "I8" and scale.dtype != _EXPONENT and scale.name.endswith("weight_scale")
             yield _bytes(codes, scale, tensors, settings) if is_int8 else _fp4(codes, scale, tensors)
+
+
+def _check_zero_points(tensors: Tensors, settings: dict[str, Any]) -> None:
+    """Early versions of compressed-tensors dropped them as they packed, and a weight without any reads as symmetric."""
+    has_any = any(name.endswith("weight_zero_point") for name in tensors)
+    if not has_any and any(weights.get("symmetric") is False for weights in weight_settings(settings)):
+        raise InputError("its weights are asymmetric, but their zero points are missing. Quantise the model again.")
 
 
 def _bytes(codes: Tensor, scale: Tensor, tensors: Tensors, settings: dict[str, Any]) -> Quantized:

@@ -47,6 +47,14 @@ def stated_settings(raw_config: dict[str, Any]) -> dict[str, Any]:
     return _normalised(_in_config(raw_config))
 
 
+def weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """What each of compressed-tensors' groups says of its weights."""
+    try:
+        return [dict(group.get("weights") or {}) for group in (settings.get("config_groups") or {}).values()]
+    except (AttributeError, TypeError, ValueError):
+        raise InputError("config_groups should give a JSON object for each group, and for its weights.") from None
+
+
 def check_settings(settings: dict[str, Any]) -> None:
     """Whether the model can be run."""
     check_layout(settings)
