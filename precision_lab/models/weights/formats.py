@@ -73,7 +73,7 @@ def _naming(model: str) -> Iterator[None]:
 
 
 def _may_be_codes(tensor: Tensor) -> bool:
-    return tensor.dtype not in (*FLOATS, "I64", "BOOL")
+    return len(tensor.shape) > 1 and tensor.dtype not in (*FLOATS, "I64", "BOOL")
 
 
 def _beside_unknown_codes(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

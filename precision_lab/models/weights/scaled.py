@@ -110,6 +110,8 @@ def _packed_integers(codes: Tensor, tensors: Tensors, settings: dict[str, Any]) 
     check_fit(lengths, codes, (len(_matrix_shape(codes)),), "I32", "I64")
     shape = tuple(lengths.read().ravel().tolist())
     fitting = [bits for bits in range(1, 9) if (*shape[:-1], -(-shape[-1] * bits // 32)) == codes.shape]
+    if len(fitting) > 1:  # a short row's padding may hide its bits
+        fitting = [bits for bits in fitting if any(own.get("num_bits") == bits for own in weight_settings(settings))]
     if len(fitting) != 1:
         raise InputError(
             f"{codes.name} {list(codes.shape)} is no packing of {list(shape)} weights that is implemented."

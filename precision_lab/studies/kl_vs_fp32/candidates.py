@@ -1,12 +1,14 @@
 """What a run with candidates adds: bits per weight, and the tensors that lost most."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
 from precision_lab.analysis.ranking import worst
 from precision_lab.models.staged import count_parameters, weights_of
+from precision_lab.models.weights.tensors import DTYPES
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import count_costs
 from precision_lab.report.numbers import percent, scientific
@@ -41,6 +43,16 @@ def with_candidates(
         ],
         identity={**outcome.identity, "candidates": {each.name: each.identity() for each in candidates}},
     )
+
+
+def about_quantised_model(identity: Mapping[str, Any]) -> list[str]:
+    """A sentence, if the reference itself is quantised."""
+    if not (narrow := [dtype for dtype in identity["stored_dtypes"] if dtype not in DTYPES]):
+        return []
+    return [
+        f"The model is stored in {', '.join(narrow)}, so fp32 is its decoded weights, with no quantised activations or "
+        f"cache. To see what quantising lost, give the original as model= and this one as candidates={identity['name']}."
+    ]
 
 
 def _ranking(rows: pd.DataFrame) -> list[str]:
