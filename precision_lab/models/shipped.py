@@ -67,7 +67,9 @@ def as_shipped(pretrained: Pretrained) -> StagedModel:
     for stage, schemes, stored in _requests(pretrained):
         weights = {key: Weight(f"{stage.scope}.{key}", x.shape) for key, x in stored.items()}
         scales |= {weights[key].path: x for key, x in stored.items()}
-        plain, frugal = (f and _Quantizing(f, tuple(schemes.items())) for f in (stage.apply, stage.apply_in_less_memory))
+        plain, frugal = (
+            f and _Quantizing(f, tuple(schemes.items())) for f in (stage.apply, stage.apply_in_less_memory)
+        )
         changed = replace(stage, apply=plain, apply_in_less_memory=frugal, weights={**stage.weights, **weights})
         stages.append(changed if schemes else stage)
     unasked = [name for name in pretrained.activation_scales if name.endswith((".k_scale", ".kv_scale"))]
@@ -156,15 +158,19 @@ def _of_input(pretrained: Pretrained, weight: Weight, schemes: Schemes) -> Schem
     }
     by_window = any(own and not own.is_calibrated and not own.encoding.block for own in found)
     if len(found) > 1 or (weight.role == "experts" and by_window):
-        raise InputError(f"the inputs of {usual} differ in their schemes, or have a dynamic scale for the whole tensor. "
-                         "For experts that is not implemented.")
+        raise InputError(
+            f"the inputs of {usual} differ in their schemes, or have a dynamic scale for the whole tensor. "
+            "For experts that is not implemented."
+        )
     return found.pop()
 
 
 def _cache(pretrained: Pretrained, stage: Stage, schemes: Schemes) -> Iterator[_Request]:
     if not stage.cache_shape:
         return
-    layers = {operand: _module(pretrained.tensors[stage.weights[f"attention.{operand}.weight"].path]) for operand in "kv"}
+    layers = {
+        operand: _module(pretrained.tensors[stage.weights[f"attention.{operand}.weight"].path]) for operand in "kv"
+    }
     attention = layers["k"].rpartition(".")[0]
     if not (scheme := schemes.of_cache(attention)):
         return

@@ -16,10 +16,10 @@ import precision_lab as pl
 from precision_lab.models.inventory import take_inventory
 from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.shipped import as_shipped, describe_shipped
+from precision_lab.models.source import locate
 from precision_lab.models.staged import Stream, count_parameters, read_weights, weights_of
 from precision_lab.models.weights.schemes import Schemes
 from precision_lab.models.weights.tensors import list_tensors
-from precision_lab.models.source import locate
 from tests.models.test_fp8_checkpoints import save
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -201,20 +201,26 @@ def test_fused_experts_run_as_those_stored_one_by_one(changed):
 
 def test_the_zero_biases_that_autogptq_adds_are_ignored(changed):
     def with_biases(tensors):
-        return tensors | {key.replace("weight_shape", "bias"): np.zeros(24, np.float16) for key in tensors if "_shape" in key}
+        return tensors | {
+            key.replace("weight_shape", "bias"): np.zeros(24, np.float16) for key in tensors if "_shape" in key
+        }
 
     folders = changed("ct_mixtral", with_biases), STORED / "ct_mixtral"
     np.testing.assert_equal(*(read_weights(open_pretrained(str(folder))) for folder in folders))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "besides"), [("ct_fp8_static", "FP8 activations, FP8 KV cache"), ("ct_mixtral", "FP8 activations")])
+@pytest.mark.parametrize(
+    ("name", "besides"), [("ct_fp8_static", "FP8 activations, FP8 KV cache"), ("ct_mixtral", "FP8 activations")]
+)
 def test_a_candidate_is_streamed_as_it_is_shipped(name, besides, copy_checkpoint, tmp_path):
     (text := tmp_path / "text.txt").write_text("".join(map(chr, 33 + TOKENS[0] % 90)))
     tokens = np.array([Tokenizer.from_file(str(FIXTURES / "tokenizer.json")).encode(text.read_text()).ids])
     original, candidates = EXPECTED[name]["original"], [{"model": str(STORED / name)}]
     candidates.append(candidates[0] | {"regime": "fp16", "name": "in fp16"})
-    run = pl.run("kl_vs_fp32", model=copy_checkpoint(original), candidates=candidates, regimes="fp32", text=text, out=tmp_path)
+    run = pl.run(
+        "kl_vs_fp32", model=copy_checkpoint(original), candidates=candidates, regimes="fp32", text=text, out=tmp_path
+    )
     found, expected = run.summary.set_index("regime").kl_mean, kl(STORED / name, original, tokens)[0, :-1].mean()
     assert found[name] == pytest.approx(expected, rel=0.01)
     assert found["in fp16"] == pytest.approx(expected, rel=0.25)  # other values now fall on either side of a step
@@ -230,7 +236,10 @@ def test_as_the_model_it_is_its_decoded_weights_and_the_run_says_so(changed, tmp
 
 @pytest.mark.parametrize("name", [name for name in EXPECTED if EXPECTED[name]["original"]])
 def test_the_audit_counts_the_originals_weights_and_every_byte_once(name):
-    inventory, original = take_inventory(str(STORED / name)), open_pretrained(str(FIXTURES / EXPECTED[name]["original"]))
+    inventory, original = (
+        take_inventory(str(STORED / name)),
+        open_pretrained(str(FIXTURES / EXPECTED[name]["original"])),
+    )
     weights = [tensor for key, tensor in inventory.tensors.items() if inventory.kinds[key] == "weight"]
     assert sum(np.prod(tensor.shape) for tensor in weights) == count_parameters(weights_of(original).values())
     assert set(inventory.kinds.values()) <= {"weight", "scale", "copy"}
@@ -249,7 +258,9 @@ def test_the_audit_of_fused_experts_is_that_of_their_values(tmp_path):
 
 
 def test_the_scales_of_an_unknown_format_are_no_weights(tmp_path):
-    tensors = {"q.weight": np.ones((4, 1), np.int32)} | {f"q.{k}": np.ones(4, np.float16) for k in ("scales", "biases", "bias")}
+    tensors = {"q.weight": np.ones((4, 1), np.int32)} | {
+        f"q.{k}": np.ones(4, np.float16) for k in ("scales", "biases", "bias")
+    }
     assert take_inventory(str(save(tensors, tmp_path))).kinds == {
         "q.weight": "other",
         "q.scales": "scale",
@@ -279,14 +290,18 @@ def test_the_scales_of_an_unknown_format_are_no_weights(tmp_path):
         ("modelopt_nvfp4", dict, {"quant_algo": "W4A8_AWQ"}, "quant_algo 'W4A8_AWQ' is not implemented"),
     ],
 )
-def test_weights_that_cannot_be_decoded_are_refused(name, change, settings, message, changed, refusal, refuse_candidate):
+def test_weights_that_cannot_be_decoded_are_refused(
+    name, change, settings, message, changed, refusal, refuse_candidate
+):
     folder = changed(name, change, **settings)
     assert message in refusal("run", "exp=checkpoint_audit", f"model={folder}")
     assert message in refuse_candidate(folder)
 
 
 def group(**activations):
-    return {"config_groups": {"0": {"targets": ["Linear"], "weights": {"num_bits": 8}, "input_activations": activations}}}
+    return {
+        "config_groups": {"0": {"targets": ["Linear"], "weights": {"num_bits": 8}, "input_activations": activations}}
+    }
 
 
 @pytest.mark.parametrize(

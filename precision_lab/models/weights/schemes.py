@@ -68,7 +68,9 @@ class Schemes:
         self._groups = {target: group for group in groups for target in group.targets}
         self._fp8 = validate(_Fp8, settings if self.method in ("fp8", "fbgemm_fp8") else {})
         if settings.get("activation") or any(group.output_activations for group in groups):
-            raise InputError(f"{'activation' if settings.get('activation') else 'output_activations'} is not implemented.")
+            raise InputError(
+                f"{'activation' if settings.get('activation') else 'output_activations'} is not implemented."
+            )
 
     def of_input(self, names: Iterable[str], *, is_quantized: bool) -> Scheme | None:
         """For the linear layer that goes by these `names`."""
