@@ -43,7 +43,7 @@ def export(folder: Path, raw_config: Mapping[str, Any], weights: Weights, tokeni
     fused = defaultdict(list)
     for path in sorted(weights, key=lambda path: packing_of(family, path).part):
         fused[tensor_name(family, path)].append(path)
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, paths in fused.items():
         stored = packing_of(family, paths[0]).store([np.asarray(weights[path]) for path in paths], shape.heads)
         # The writer takes an array's bytes as they lie, so a strided view would be scrambled.

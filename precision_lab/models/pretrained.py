@@ -116,7 +116,7 @@ def open_weights(blueprint: Blueprint) -> Pretrained:
         raise InputError(f"{source.name}: transformers_weights is not implemented. Rename {named} to {SINGLE}.")
     source.keep(*COMPANIONS)
     stored = decode(list_tensors(source), blueprint.raw_config, source)
-    stored.check_scales_are_used(source.name)
+    stored.check_runnable(source.name)
     weights = stored.weights
     if blueprint.model.config.mixture:
         weights = with_experts_stacked(weights, blueprint.family.respellings, source.name)

@@ -63,21 +63,18 @@ class Shipped:
 
 def as_shipped(pretrained: Pretrained) -> StagedModel:
     """`pretrained` itself, if its settings ask for no more than its stored weights."""
-    stages, scales = [], {}
+    stages, scales = [], dict[str, np.ndarray]()
     for stage, schemes, stored in _requests(pretrained):
         weights = {key: Weight(f"{stage.scope}.{key}", x.shape) for key, x in stored.items()}
         scales |= {weights[key].path: x for key, x in stored.items()}
-        plain, frugal = (
-            f and _Quantizing(f, tuple(schemes.items())) for f in (stage.apply, stage.apply_in_less_memory)
-        )
-        changed = replace(stage, apply=plain, apply_in_less_memory=frugal, weights={**stage.weights, **weights})
-        stages.append(changed if schemes else stage)
+        stages.append(_quantizing(stage, schemes, weights) if schemes else stage)
     unasked = [name for name in pretrained.activation_scales if name.endswith((".k_scale", ".kv_scale"))]
     if unasked and "KV cache" not in describe_shipped(pretrained):
         log.warning(
             "warning: %s holds %s, but its config asks for no quantised KV cache, so none is used. To measure one, "
             'put "kv_cache_scheme": "static" in a quantization_config whose quant_method is fp8.',
-            *(pretrained.source.name, min(unasked)),
+            pretrained.source.name,
+            min(unasked),
         )
     return pretrained if stages == list(pretrained.stages) else Shipped(pretrained, stages, scales)
 
@@ -87,6 +84,16 @@ def describe_shipped(pretrained: Pretrained) -> str:
     found = {(point.operand == "input", str(own)) for _, at, _ in _requests(pretrained) for point, own in at.items()}
     names = {kind: " and ".join(sorted(name for is_input, name in found if is_input == kind)) for kind in (True, False)}
     return ", ".join(f"{own} {'activations' if is_input else 'KV cache'}" for is_input, own in names.items() if own)
+
+
+def _quantizing(stage: Stage, schemes: Mapping[Point, Scheme], scales: Mapping[str, Weight]) -> Stage:
+    points, frugal = tuple(schemes.items()), stage.apply_in_less_memory
+    return replace(
+        stage,
+        apply=_Quantizing(stage.apply, points),
+        apply_in_less_memory=frugal and _Quantizing(frugal, points),
+        weights={**stage.weights, **scales},
+    )
 
 
 @dataclass(frozen=True)

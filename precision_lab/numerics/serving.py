@@ -1,4 +1,4 @@
-"""How a served model rounds an activation, or what its KV cache holds: by an encoding, under what calibration stored."""
+"""How a served model rounds an activation, or what its KV cache holds: by an encoding, under any stored scale."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -66,7 +66,7 @@ def text_heading(text: Mapping[str, Any]) -> str:
 
 
 def about_candidate(candidate: Mapping[str, Any]) -> str:
-    besides = f", with {quantised}" if (quantised := candidate.get("also_quantised")) else ""
+    besides = f", with {quantised}" if (quantised := candidate.get("also_quantises")) else ""
     stored = f"weights in {', '.join(candidate['stored_dtypes'])}"
     return f"{candidate['name']}: {stored}{besides}; run in {candidate['regime']}"
 

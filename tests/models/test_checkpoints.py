@@ -67,13 +67,13 @@ def test_weights_that_do_not_fit_are_refused(change, message, copy_checkpoint, r
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba', which is not implemented"),
+        ({"model_type": "vit"}, "has the architecture 'vit'"),
         ({"rope_scaling": {"type": "longrope", "factor": 2}}, "RoPE type 'longrope'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "needs 'low_freq_factor'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "each setting to one value"),
         ({"hidden_act": "xielu"}, "hidden_act 'xielu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"model_type": "mine", "auto_map": {"AutoModel": "mine.Model"}}, "'mine', which is not implemented"),
+        ({"model_type": "mine", "auto_map": {"AutoModel": "mine.Model"}}, "has the architecture 'mine'"),
         ({"is_causal": False}, "is_causal is false"),
         ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ({"hidden_size": "wide"}, "hidden_size"),

@@ -224,7 +224,7 @@ def test_a_candidate_is_streamed_as_it_is_shipped(name, besides, copy_checkpoint
     found, expected = run.summary.set_index("regime").kl_mean, kl(STORED / name, original, tokens)[0, :-1].mean()
     assert found[name] == pytest.approx(expected, rel=0.01)
     assert found["in fp16"] == pytest.approx(expected, rel=0.25)  # other values now fall on either side of a step
-    assert run.manifest["candidates"][name]["also_quantised"] == besides
+    assert run.manifest["candidates"][name]["also_quantises"] == besides
 
 
 @pytest.mark.slow

@@ -32,8 +32,8 @@ class Stored(NamedTuple):
     activation_scales: dict[str, Tensor]  # the KV cache's too
     settings: dict[str, Any]
 
-    def check_scales_are_used(self, model: str) -> None:
-        """And that nothing else keeps the decoded weights from standing for the model."""
+    def check_runnable(self, model: str) -> None:
+        """That the decoded weights, in the model's own layers, stand for the whole checkpoint."""
         with _naming(model):
             check_settings(self.settings)
         quantized = [weight for weight in self.weights.values() if isinstance(weight, Quantized)]

@@ -25,7 +25,8 @@ FLOATS = DTYPES | {
     "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
-_READABLE = FLOATS | {"U8": np.dtype("u1"), "I8": np.dtype("i1"), "I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
+_INTEGERS = {"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8"}
+_READABLE: dict[str, np.dtype] = FLOATS | {name: np.dtype(code) for name, code in _INTEGERS.items()}
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -51,7 +51,7 @@ def about_quantised_model(identity: Mapping[str, Any]) -> list[str]:
         return []
     return [
         f"The model is stored in {', '.join(narrow)}, so fp32 is its decoded weights, with no quantised activations or "
-        f"cache. To see what quantising lost, give the original as model= and this one as candidates={identity['name']}."
+        f"cache. To see what quantising lost, give the original as model=, with candidates={identity['name']}."
     ]
 
 

@@ -15,7 +15,7 @@ from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.candidates import Opened, open_candidates
 from precision_lab.studies.inputs import Inputs, describe_plan, open_any_inputs, open_inputs
-from precision_lab.studies.kl_vs_fp32.candidates import with_candidates
+from precision_lab.studies.kl_vs_fp32.candidates import about_quantised_model, with_candidates
 from precision_lab.studies.kl_vs_fp32.findings import display, findings, next_steps, notes
 from precision_lab.studies.kl_vs_fp32.keys import ComparisonConfig, Config
 from precision_lab.studies.kl_vs_fp32.routing import about_routing, with_routing
@@ -52,6 +52,7 @@ def compare(config: ComparisonConfig, inputs: Inputs, context: Context, candidat
             *findings(summary, layers, budget),
             *_about_fusion(subject, broken, budget),
             *about_routing(summary, routing),
+            *about_quantised_model(inputs.identity["model"]),
         ],
         next_steps=next_steps(summary, config),
         notes=notes(summary, budget),

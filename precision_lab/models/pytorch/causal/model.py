@@ -37,7 +37,7 @@ class Bridged:
         self.max_positions = skeleton.max_positions
         self.source.keep(*COMPANIONS)
         decoded = decode(list_tensors(self.source), skeleton.raw_config, self.source)
-        decoded.check_scales_are_used(self.source.name)
+        decoded.check_runnable(self.source.name)
         self._stored = decoded.weights
         self._matched = _tied(skeleton, stored.match(skeleton, self._stored))
         self._blocks, self._cuts = _blocks(skeleton.module), dict[Shape, cutting.Cut]()
