@@ -4,9 +4,11 @@ import contextlib
 import json
 import socket
 import subprocess
+import tempfile
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import httpx
 
@@ -18,18 +20,18 @@ def llama_server(file, *options):
         port = free.getsockname()[1]
     place = ["--host", "127.0.0.1", "--port", str(port)]
     command = ["llama-server", "-m", file, *place, "-c", "512", "-np", "1", "-t", "1", "--no-warmup", *options]
-    url, server = f"http://127.0.0.1:{port}", subprocess.Popen([*command, "--log-disable"], stderr=subprocess.DEVNULL)
-    try:
-        for _ in range(1200):
-            assert server.poll() is None, f"{command} ended"
-            with contextlib.suppress(httpx.TransportError):
-                if httpx.get(f"{url}/health", trust_env=False).is_success:
-                    break
-            time.sleep(0.1)
-        yield url
-    finally:
-        server.kill()
-        server.wait()
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            for _ in range(1200):
+                assert server.poll() is None, Path(log.name).read_text(errors="replace")[-2000:]
+                with contextlib.suppress(httpx.TransportError):
+                    if httpx.get(f"{url}/health", trust_env=False, verify=False).is_success:  # it has no TLS
+                        break
+                time.sleep(0.1)
+            yield url
+        finally:
+            server.kill()
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 from precision_lab.analysis.rollouts import rms
 
 _CHOICES: dict[str, Any] = {
-    "temperature": np.union1d(np.arange(5, 201, 5), np.arange(80, 121)) / 100,
+    "temperature": [hundredths / 100 for hundredths in sorted({*range(5, 201, 5), *range(80, 121)})],
     "top_p": [1, 0.995, 0.99, 0.98, 0.97, 0.95, 0.92, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.3, 0.1],
     "top_k": [0, 1000, 500, 200, 100, 64, 50, 40, 30, 20, 15, 10, 8, 5, 4, 3, 2, 1],
     "min_p": [0, 0.01, 0.02, 0.05, 0.1, 0.2],

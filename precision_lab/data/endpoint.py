@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import logging
 import os
+import random
 import ssl
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +14,8 @@ from typing import Any
 import httpx
 
 from precision_lab.errors import InputError
+
+log = logging.getLogger(__name__)
 
 # Servers have defaults of their own, and some take the model's. Each passes over the names that it does not know.
 _UNSHAPED = {
@@ -33,6 +37,10 @@ class _Passing(InputError):
     """A fault that a later try may not meet."""
 
     wait = 0.0
+
+
+class _FailedSample(_Passing):
+    """Another seed may not meet it: llama.cpp answers 500 when it has sampled bytes that are not UTF-8."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,11 @@ class Endpoint:
             except _Passing as fault:
                 if (tries := tries + 1) > self.retries:
                     raise InputError(f"{fault} It was asked {tries} time{'s' * (tries > 1)}: see retries=.") from None
-                time.sleep(min(max(fault.wait, _FIRST_WAIT * 2 ** (tries - 1)), _LONGEST_WAIT))
+                if isinstance(fault, _FailedSample):
+                    log.warning("warning: %s It is asked for another sample.", fault)
+                    request = request | {"seed": random.Random(request["seed"]).getrandbits(31)}
+                else:
+                    time.sleep(min(max(fault.wait, _FIRST_WAIT * 2 ** (tries - 1)), _LONGEST_WAIT))
 
     def _ask(self, client: httpx.Client, request: dict[str, Any], key: str) -> dict[str, Any]:
         def quoted(words: object) -> str:
@@ -104,7 +116,8 @@ class Endpoint:
             with contextlib.suppress(ValueError):  # it may be a date
                 fault.wait = int(response.headers.get("Retry-After", 0))
             raise fault
-        raise InputError(f"{answered}. {_way_out(response, self.key_variable)}")
+        kind = _FailedSample if response.status_code == httpx.codes.INTERNAL_SERVER_ERROR else InputError
+        raise kind(f"{answered}. {_way_out(response, self.key_variable)}")
 
     def _exchange(self, client: httpx.Client, request: dict[str, Any]) -> tuple[httpx.Response, bytearray]:
         """httpx's own timeout is for each read, so a server that trickles would never meet it."""

@@ -38,6 +38,16 @@ def cut_prompts(
     return prompts
 
 
+def leave_room(prompts: Iterable[Window], new_tokens: int, max_positions: int, unread: int = 0) -> None:
+    """The last `unread` tokens need no position."""
+    longest = max(len(prompt.tokens) for prompt in prompts)
+    if longest + new_tokens - unread > max_positions:
+        raise InputError(
+            f"A prompt of {longest} tokens and new_tokens={new_tokens} pass the model's {max_positions} positions. "
+            "Lower new_tokens, or cut the prompts with seq_len."
+        )
+
+
 def _opening(document: Document, tokenizer: Tokenizer, length: int) -> np.ndarray:
     """A text is cut to `length`, and a prompt is not."""
     encoding = encode(tokenizer, Document(document.prompt or document.text), length)

@@ -1,6 +1,7 @@
 """Rollouts from plain rows, and from the OpenAI-style responses of vLLM, SGLang and llama.cpp."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import pydantic
-from pydantic import Field, StrictFloat, StrictInt
+from pydantic import AliasChoices, Field, StrictFloat, StrictInt
 from tokenizers import Tokenizer
 
 from precision_lab.data.files import data_files, read_characters
@@ -23,6 +24,8 @@ _ASK_FOR_IDS = 'Ask vLLM or SGLang with "return_token_ids": true'
 _PLACEHOLDER = -9999  # OpenAI's and vLLM's −∞. llama.cpp writes the lowest float
 _SLACK = 1e-3  # by which rounding may lift a log-probability over 0
 _BROKEN = "\ufffd"  # how a part of a character is spelt
+# SGLang's completions spell it in Latin-1, a letter for each byte. The NUL stands between two tokens.
+_SPLIT_IN_LATIN_1 = re.compile(r"[\xc2-\xf4][\x80-\xbf]*\0([\x80-\xbf]|$)")
 
 _Ids = list[Annotated[StrictInt, Field(ge=0)]]
 _Logprob = StrictFloat | None
@@ -48,8 +51,9 @@ class _Logprobs(pydantic.BaseModel):
 
 
 class _Choice(pydantic.BaseModel):
+    text: str | None = None
     logprobs: _Logprobs | None = None
-    token_ids: _Ids | None = None
+    token_ids: _Ids | None = Field(None, validation_alias=AliasChoices("token_ids", "response_token_ids"))  # SGLang's
     prompt_token_ids: _Ids | None = None
 
 
@@ -142,12 +146,13 @@ class RolloutReader:
     def _identified(self, where: str, entries: Sequence[_Entry]) -> list[int]:
         """As far as they can be: a part of a character has no spelling of its own."""
         tokens = []
-        for entry in entries:
+        for entry, following in itertools.zip_longest(entries, entries[1:], fillvalue=_Entry()):
+            is_part = _BROKEN in entry.token or _SPLIT_IN_LATIN_1.search(f"{entry.token}\0{following.token}")
             if entry.id is not None:
                 tokens.append(entry.id)
             elif number := re.fullmatch(r"token_id:(\d{1,9})", entry.token):
                 tokens.append(int(number[1]))
-            elif not entry.token or _BROKEN in entry.token or entry.token.startswith("bytes:"):
+            elif is_part or not entry.token or entry.token.startswith("bytes:"):
                 break
             elif len(alike := self._by_spelling.get(entry.token, [])) == 1:
                 tokens += alike
@@ -211,6 +216,8 @@ def _unwrapped(row: Any) -> dict[str, Any]:
 
 def _entries(where: str, choice: _Choice) -> list[_Entry]:
     if choice.logprobs is None:
+        if choice.text is not None and not choice.text.strip(_BROKEN):  # it ended before its first whole character
+            return []
         raise InputError(f'{where} has no log-probabilities. Ask with "logprobs": 1, or in a chat with true.')
     if (entries := choice.logprobs.content) is None:
         spellings, logprobs = choice.logprobs.tokens, choice.logprobs.token_logprobs

@@ -66,9 +66,8 @@ def open_text(
     if not (usable := list(filter(is_usable, start))):
         if any(document.chat for document in start):
             lack = "anything for the assistant to answer" if prompts else "an assistant's turn to score"
-            raise InputError(
-                f"No conversation in {spec} has {lack}." + " They serve greedy_divergence." * (not prompts)
-            )
+            use = "" if prompts else " They serve as prompts for greedy_divergence and engine_mismatch."
+            raise InputError(f"No conversation in {spec} has {lack}.{use}")
         if any(document.prompt for document in start):
             raise _only_prompts(spec, field)
         rows = f": no row has anything in `{field}`" if start else ""
@@ -171,6 +170,6 @@ def _string(value: Any, field: str, where: str) -> str:
 
 def _only_prompts(where: str, field: str) -> InputError:
     return InputError(
-        f"{where} has a `prompt` and no `{field}` to score, which serves greedy_divergence alone. "
+        f"{where} has a `prompt` and no `{field}` to score, which serves only studies that generate. "
         "To score the prompts themselves, give text_field=prompt."
     )

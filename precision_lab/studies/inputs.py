@@ -89,6 +89,12 @@ def other_text(inputs: Inputs, spec: TextSpec, seq_len: int | None) -> tuple[lis
     return _cut(open_text(*spec), spec, model.source, shape, seq_len, cut_windows)[1:]
 
 
+def open_tokenizer(source: Source, *, for_encoder: bool = False) -> Tokenizer:
+    way_out = "Transformers writes one with AutoTokenizer.from_pretrained(…).save_pretrained(…)."
+    file = tokenizer_beside(source) if source.ggufs else source.require("tokenizer.json", way_out)
+    return load_tokenizer(file, source.name, for_encoder=for_encoder)
+
+
 def _cut(
     text: Text,
     spec: TextSpec,
@@ -100,9 +106,7 @@ def _cut(
 ) -> tuple[Tokenizer, list[Window], dict[str, Any]]:
     model = source.name
     length = window_length(seq_len, shape.max_positions)
-    way_out = "Transformers writes one with AutoTokenizer.from_pretrained(…).save_pretrained(…)."
-    file = tokenizer_beside(source) if source.ggufs else source.require("tokenizer.json", way_out)
-    tokenizer = load_tokenizer(file, model, for_encoder=bool(shape.encoder_layers))
+    tokenizer = open_tokenizer(source, for_encoder=bool(shape.encoder_layers))
     chats = ChatReader(model, lambda: find_chat_template(source, now), tokenizer, length)
     documents = chats.read(text.documents, prompts=cut is cut_prompts, for_encoder=bool(shape.encoder_layers))
     windows = cut(documents, tokenizer, length, spec.max_tokens, shape.start_token)

@@ -46,6 +46,7 @@ def test_a_busy_server_is_waited_for_but_not_for_as_long_as_it_likes(waits):
         ("trickle", "no whole answer in 0.2 s", 1),
         ("die", "broke off its answer.*asked 3 times", 3),
         ((429, {"error": {"message": "Slow down"}}, {}), r"answered 429 \(Slow down\).*asked 3 times", 3),
+        ((500, {"error": {"message": "Failed to parse"}}, {}), "Failed to parse.*server's log.*asked 3 times", 3),
         ((401, {"error": "Bad key sk-secret"}, {}), r"\(Bad key \[key\]\).*TEST_KEY", 1),
         ((404, {"message": "No such model"}, {}), "No such model.*served_model=", 1),
         ((200, ["a page"], {}), "OpenAI-style API", 1),

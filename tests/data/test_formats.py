@@ -143,7 +143,7 @@ REFUSED = [
     ("a.txt", b'["a", "b"]', "", "holds rows of JSON"),
     ("a.tsv", b'id\ttext\n1\t"We\n2\tand\n3\tall"\n', "", "line 2 opens a quotation mark that takes in the rows"),
     ("data", b'{"id": 1, "text": "a"}', "", "holds rows of JSON"),
-    ("a.jsonl", b'{"prompt": "a"}', "", "serves greedy_divergence alone"),
+    ("a.jsonl", b'{"prompt": "a"}', "", "serves only studies that generate"),
     ("a.jsonl", b'{"text": "a"}\n{"text": "b', "max_tokens=1", "line 2 is not valid JSON"),
     ("a.jsonl", json.dumps({"messages": CHAT}).encode(), "", "turn to score"),
     ("a.json", json.dumps([{"messages": CHAT}]).encode(), "text_field=messages", "turn to score"),

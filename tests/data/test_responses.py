@@ -1,4 +1,4 @@
-"""The shapes of vLLM's and SGLang's responses are taken from their sources. llama.cpp's also meet a real server."""
+"""The shapes of responses follow the sources of vLLM 0.36 and SGLang 1.0. llama.cpp's also meet a real server."""
 
 import json
 from pathlib import Path
@@ -40,7 +40,8 @@ FORMS = {
     "spellings alone": {"request": {"prompt": "ab"}, "response": completion()},
     "batch output": {"custom_id": "1", "response": {"status_code": 200, "body": completion(**IDS)}},
     "vLLM's chat": content(token_ids=TOKENS) | {"prompt_token_ids": PROMPT},
-    "SGLang's chat": content(prompt_token_ids=PROMPT),
+    "SGLang's chat": content("c ?e", prompt_token_ids=PROMPT, response_token_ids=TOKENS),
+    "SGLang's older chat": content(prompt_token_ids=PROMPT),
     "llama.cpp": llama(),
 }
 
@@ -73,6 +74,7 @@ def test_a_rollout_ends_before_a_token_that_the_server_left_out():
     assert [(each.tokens.tolist(), each.cut_tokens) for each in read(merged)] == [(TOKENS[:2], 3)]
     assert read(merged | {"usage": None})[0].tokens.tolist() == TOKENS[:2]
     assert read(completion(["c", " ", "\ufffd", "\ufffd"]) | {"prompt": "ab"})[0].tokens.tolist() == TOKENS[:2]
+    assert read(completion("c " + "é".encode().decode("latin-1")) | {"prompt": "ab"})[0].tokens.tolist() == TOKENS[:2]
     whole = completion(["c", " ", "", "é"], prompt_token_ids=PROMPT, token_ids=[*TOKENS[:2], first, second])
     assert len(read(whole)[0].tokens) == 4
 

@@ -2,16 +2,15 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from precision_lab.data.endpoint import Endpoint
-from precision_lab.data.prompts import cut_prompts
+from precision_lab.data.prompts import cut_prompts, leave_room
 from precision_lab.data.responses import RolloutReader, read_saved
 from precision_lab.data.rollouts import Rollout, windows_of
-from precision_lab.data.windows import Window, describe_windows, load_tokenizer
+from precision_lab.data.windows import Window, describe_windows
 from precision_lab.errors import InputError
 from precision_lab.evaluation.generation import sample
 from precision_lab.evaluation.programs import Programs
@@ -19,17 +18,14 @@ from precision_lab.models.config import DecoderConfig
 from precision_lab.models.pretrained import open_config, open_weights
 from precision_lab.studies.base import Context
 from precision_lab.studies.engine_mismatch.keys import KEY_VARIABLE, Config
-from precision_lab.studies.greedy_divergence.run import leave_room
-from precision_lab.studies.inputs import Inputs, open_inputs
+from precision_lab.studies.inputs import Inputs, open_inputs, open_tokenizer
 
 
 def open_saved(config: Config, name: str) -> tuple[Inputs, list[Rollout]]:
     """As with a text, the file is read and checked before the weights are fetched."""
     rows, blueprint = read_saved(name, config.encoding), open_config(config.model)
     _refuse_encoder(shape := blueprint.model.config)
-    tokenizer = load_tokenizer(
-        blueprint.source.require("tokenizer.json", "Add the one it was trained with."), config.model
-    )
+    tokenizer = open_tokenizer(blueprint.source)
     reader = _reader(tokenizer, shape)
     rollouts = [rollout for where, row in rows for rollout in reader.read(where, row)]
     if config.max_tokens:
@@ -45,8 +41,7 @@ def open_saved(config: Config, name: str) -> tuple[Inputs, list[Rollout]]:
 def open_prompts(config: Config) -> Inputs:
     def check(prompts: list[Window], shape: DecoderConfig) -> None:
         _refuse_encoder(shape)
-        # The last token is read too when the rollout is scored.
-        leave_room(config.new_tokens, prompts, replace(shape, max_positions=shape.max_positions - 1))
+        leave_room(prompts, config.new_tokens, shape.max_positions)
 
     return open_inputs(config.model, config.text_spec, config.seq_len, cut_prompts, check)
 

@@ -1,12 +1,10 @@
-import functools
 from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
 from precision_lab.analysis.greedy import NO_TOKEN, Continuation, against_reference, by_pair, summarise
-from precision_lab.data.prompts import cut_prompts
+from precision_lab.data.prompts import cut_prompts, leave_room
 from precision_lab.data.windows import Window
-from precision_lab.errors import InputError
 from precision_lab.evaluation.generation import continue_greedily
 from precision_lab.evaluation.programs import Programs
 from precision_lab.models.config import DecoderConfig
@@ -18,7 +16,9 @@ from precision_lab.studies.inputs import Inputs, open_inputs
 
 
 def run(config: Config, context: Context) -> Outcome:
-    check = functools.partial(leave_room, config.new_tokens)
+    def check(prompts: list[Window], shape: DecoderConfig) -> None:
+        leave_room(prompts, config.new_tokens, shape.max_positions, unread=1)
+
     inputs = open_inputs(config.model, config.text_spec, config.seq_len, cut_prompts, check)
     pretrained, prompts = inputs.pretrained, inputs.windows
     programs = Programs(pretrained.model, context.backend, cached=True)
@@ -42,15 +42,6 @@ def run(config: Config, context: Context) -> Outcome:
         findings=[*_doubts(pretrained), *findings(summary, table)],
         identity=inputs.identity_with(scored_tokens=None) | {"end_tokens": pretrained.end_tokens()},
     )
-
-
-def leave_room(new_tokens: int, prompts: list[Window], shape: DecoderConfig) -> None:
-    longest, limit = max(len(prompt.tokens) for prompt in prompts), shape.max_positions
-    if longest + new_tokens - 1 > limit:
-        raise InputError(
-            f"A prompt of {longest} tokens and new_tokens={new_tokens} pass the model's {limit} positions. "
-            "Lower new_tokens, or cut the prompts with seq_len."
-        )
 
 
 def _doubts(pretrained: Pretrained) -> list[str]:
