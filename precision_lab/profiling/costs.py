@@ -67,6 +67,10 @@ class Costs:
         multiplied = sum(n * _weight_bits(regime, site) for site, n in self.weights.items())
         return (multiplied + (parameters - self.weights.total()) * regime.compute_format.bits) / parameters
 
+    def bits_per_multiplied_weight(self, regime: Regime) -> float:
+        """Over the weights of every linear layer, the head's among them."""
+        return 8 * self.of(regime)["weight_bytes"] / self.weights.total()
+
     def of(self, regime: Regime) -> dict[str, float]:
         """`fp32_flop_share` is of all matmul FLOPs. Bytes count every result, as if nothing were fused."""
         bits = {site: regime.decide(site)[0].stored_bits for site in self.values}

@@ -1,31 +1,99 @@
 """`find_policy`: the search, on a model with a planted fault and on a real one."""
 
+import shlex
+import textwrap
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import precision_lab as pl
+from precision_lab.report.numbers import scientific
+from precision_lab.studies.inputs import open_inputs
+from precision_lab.studies.keys import TextSpec
+from tests import real_stacks
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 SHORT = {"text": "bundled:paragraph", "max_tokens": 48}
 
 
-def test_the_found_policy_is_small_and_works_as_a_regime(faulty, tmp_path):
-    run = pl.run("find_policy", model=faulty, **SHORT, verify_text="bundled:prompts", kl_budget=1e-3, out=tmp_path)
-    base, found = run.summary.iloc[1], run.summary.iloc[2]
+@pytest.fixture(scope="module")
+def repaired(faulty, tmp_path_factory):
+    out = tmp_path_factory.mktemp("two words, and a comma")
+    return pl.run("find_policy", model=faulty, **SHORT, verify_text="bundled:prompts", kl_budget=1e-3, out=out)
+
+
+def code_in(finding):
+    return textwrap.dedent(finding.partition("\n")[2])
+
+
+def test_the_found_policy_is_small_and_comes_first(repaired):
+    base, found = repaired.summary.iloc[1], repaired.summary.iloc[2]
     assert np.isnan(base.kl_mean) and found.kl_mean < 1e-3 and found.meets_budget
-    assert set(run.table("rules").part) == {"layers.1.mlp.up", "activation", "layers.1.mlp.down"}
+    assert set(repaired.table("rules").part) == {"layers.1.mlp.up", "activation", "layers.1.mlp.down"}
     assert 0 < found.fp32_flop_share < 0.2
-    again = pl.run("kl_vs_fp32", model=faulty, **SHORT, regimes=[run.path / "regime.yaml"], out=tmp_path)
-    assert again.summary.kl_mean[1] == pytest.approx(found.kl_mean_search)
+    assert repaired.findings[0].startswith(f"The fix takes fp16 from NaN to KL {scientific(found.kl_mean)}, within")
+    assert "layers.1.mlp.up: model.layers.1.mlp.up_proj" in code_in(repaired.findings[0]).splitlines()
+
+
+def test_the_printed_command_verifies_the_fix(repaired, cli):
+    (command,) = (code_in(finding) for finding in repaired.findings if finding.startswith("To verify"))
+    assert cli(*shlex.split(command.removeprefix("python -m precision_lab")))[0] == 0
+    assert pl.load_results().summary.kl_mean[1] == pytest.approx(repaired.summary.kl_mean[2])
+
+
+def test_each_stack_is_printed_as_it_is_stored(repaired):
+    stacks = repaired.table("stacks")
+    assert stacks["stack"].tolist() == ["Transformers", "Flax with jmp"] and stacks.meets_budget.all()
+    for row in stacks.itertuples():
+        (finding,) = (each for each in repaired.findings if each.startswith(f"In {row.stack}"))
+        assert code_in(finding) == row.code and f"KL {scientific(row.kl_mean)}, within" in finding
+
+
+def test_flax_has_the_printed_kl(repaired, faulty):
+    printed = repaired.table("stacks").set_index("stack").loc["Flax with jmp"]
+    windows = open_inputs(str(faulty), TextSpec("bundled:prompts", max_tokens=48), None).windows
+    assert 0.5 < real_stacks.in_flax(printed.code, faulty, windows) / printed.kl_mean < 2
+    assert np.isnan(real_stacks.in_flax(printed.code.replace("activation", "nothing"), faulty, windows))
+
+
+@pytest.fixture(scope="module")
+def outliers(copy_checkpoint):
+    """Each row of layer 1's down projection has one huge weight, which reads only zeros but sets the row's scale."""
+    folder = copy_checkpoint()
+    tensors = {name: np.array(x, np.float32) for name, x in load_file(folder / "model.safetensors").items()}
+    tensors["model.layers.1.mlp.up_proj.weight"][0] = 0
+    tensors["model.layers.1.mlp.down_proj.weight"][:, 0] = 1000
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+OWN = {"base": "bf16", "recipe": {"weights": {"format": "int6", "block": 64, "scale": "fp16"}}}
+
+
+@pytest.mark.parametrize("base", ["int8", *(pytest.param(b, marks=pytest.mark.slow) for b in ["int4", "nf4", "mxfp4", OWN])])
+def test_the_layer_that_quantising_spoils_is_left_wide(base, outliers, tmp_path):
+    # The budget lies between what that layer costs and what all the others do.
+    known = pl.get_regime(base).to_dict() | {"name": "known", "rules": [{"scope": "layers.1.mlp.down", "format": "bf16"}]}
+    _, spoilt, best = pl.run("kl_vs_fp32", model=outliers, **SHORT, regimes=[base, known], out=tmp_path).summary.kl_mean
+    keys = {"base": base, "kl_budget": (spoilt + 3 * best) / 4, "verify_text": "bundled:prompts"}
+    run = pl.run("find_policy", model=outliers, **SHORT, **keys, out=tmp_path)
+    print(spoilt, best, *run.findings, sep="\n")
+    assert run.table("rules")[["modules", "format"]].to_numpy().tolist() == [["model.layers.1.mlp.down_proj", "bf16"]]
+    assert run.summary.kl_mean_search[2] == pytest.approx(best)
+    in_blocks = 3 * 24 * (2 * 64 + 2 * 32 + 3 * 40)
+    shares = np.array([0, in_blocks, in_blocks - 24 * 40]) / (in_blocks + 24 * 260)
+    assert run.summary.quantized_weight_share.tolist() == pytest.approx(shares)
+    assert run.table("stacks")["stack"].tolist() == ["llm-compressor", "llama.cpp"]
 
 
 @pytest.mark.slow
 def test_a_budget_that_cannot_be_met_is_said_to_be_so(tiny, tmp_path):
     keys = {"base": "fp8", "promote_to": "bf16", "kl_budget": 1e-9, "verify_text": "bundled:long"}
     run = pl.run("find_policy", model=tiny, **SHORT, **keys, out=tmp_path)
-    assert run.findings[-1].startswith("No promotion meets the budget")
+    assert run.findings[0].startswith("No promotion meets the budget")
     assert not run.summary.meets_budget[2]
 
 

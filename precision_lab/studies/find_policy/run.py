@@ -1,14 +1,12 @@
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from precision_lab.analysis.divergence import HEADLINE, summarise
 from precision_lab.data.texts import open_text
 from precision_lab.errors import InputError
 from precision_lab.evaluation.programs import Programs
-from precision_lab.evaluation.regime_sources import compare_regimes
 from precision_lab.evaluation.residence import placed
 from precision_lab.evaluation.search import Search
 from precision_lab.evaluation.staged_subject import StagedSubject
@@ -22,9 +20,12 @@ from precision_lab.profiling.costs import Costs, count_costs
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.find_policy.findings import display, findings
 from precision_lab.studies.find_policy.keys import Config
+from precision_lab.studies.find_policy import stacks
+from precision_lab.studies.find_policy.stacks.fix import Fix, Inexpressible, Translation
 from precision_lab.studies.inputs import describe_plan, open_any_inputs, other_text
 
 _WORTH_CONFINING = 0.01  # of matmul FLOPs
+_REGIME_FILE = "regime.yaml"
 
 
 def run(config: Config, context: Context) -> Outcome:
@@ -46,28 +47,47 @@ def run(config: Config, context: Context) -> Outcome:
     context.progress(0.5)
 
     regimes = [get_regime("fp32"), config.base, search.fixed(chosen)]
-    verified = compare_regimes(model, unseen, regimes, programs, lambda share: context.progress(share / 5))
-    summary = summarise(verified.positions)[HEADLINE]
+    offers = stacks.translate(Fix(inputs.pretrained, config.base, regimes[-1], programs.sites)) if chosen else {}
+    translations = [offer for offer in offers.values() if isinstance(offer, Translation)]
+    measured = stacks.measure(model, unseen, regimes, translations, programs, lambda share: context.progress(share / 5))
+    summary = measured.head(len(regimes)).copy()
     summary["kl_mean_search"] = pd.Series([0.0, search.error([]), search.error(chosen)]).replace(math.inf, math.nan)
     summary["meets_budget"] = (summary.kl_mean <= config.kl_budget) & (summary.kl_mean_search <= config.kl_budget)
     summary = summary.join(pd.DataFrame(map(costs.of, regimes)))
     summary["quantized_weight_share"] = [costs.weight_share(functools.partial(_quantizes, each)) for each in regimes]
-    summary["bits_per_weight"] = 8 * summary.weight_bytes / costs.weights.total()
+    summary["bits_per_weight"] = list(map(costs.bits_per_multiplied_weight, regimes))
 
     caused = search.caused
     ranking = _describe(sorted(caused, key=lambda part: -caused[part]), programs.sites, model, costs)
     ranking["kl_alone"] = pd.Series(sorted(caused.values(), reverse=True)).replace(math.inf, math.nan)
     rules = _describe(chosen, programs.sites, model, costs).assign(format=config.promote_to)
-    tight = search.near_the_ceiling(chosen)
-    context.folder.write("regime.yaml", regimes[-1].to_yaml().encode())
+    tables = {"summary": summary, "ranking": ranking, "rules": rules, "tight": search.near_the_ceiling(chosen)}
+    tables["stacks"] = _in_stacks(offers, measured, costs, config.kl_budget)
+    context.folder.write(_REGIME_FILE, regimes[-1].to_yaml().encode())
     return Outcome(
-        tables={"summary": summary, "ranking": ranking, "rules": rules, "tight": tight},
+        tables=tables,
         display=display(summary),
-        findings=findings(summary, ranking, rules, tight, config.kl_budget, config.verify_text),
+        findings=findings(tables, config, context.folder.path / _REGIME_FILE),
         identity=inputs.identity
-        | describe_plan(model, inputs.windows, context.backend, len(regimes))
+        | describe_plan(model, inputs.windows, context.backend, len(measured))
         | {"verify_text": about_unseen, "regimes": [regime.to_dict() for regime in regimes]},
     )
+
+
+def _in_stacks(
+    offers: Mapping[str, Translation | Inexpressible], measured: pd.DataFrame, costs: Costs, budget: float
+) -> pd.DataFrame:
+    def row(offer: Translation | Inexpressible) -> tuple[float, float, str, str, str]:
+        if isinstance(offer, Inexpressible):
+            return math.nan, math.nan, offer.reason, "", ""
+        kl = measured.kl_mean[measured.regime == offer.regime.name].item()
+        bits = offer.bits_per_weight or costs.bits_per_multiplied_weight(offer.regime)
+        return kl, bits, offer.remarks, offer.language, offer.code
+
+    columns = ["stack", "kl_mean", "bits_per_weight", "remarks", "language", "code"]
+    table = pd.DataFrame([(stack, *row(offer)) for stack, offer in offers.items()], columns=columns)
+    table.insert(2, "meets_budget", table.kl_mean <= budget)
+    return table
 
 
 def _quantizes(regime: Regime, site: Site) -> bool:

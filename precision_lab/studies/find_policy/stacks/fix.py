@@ -1,0 +1,144 @@
+"""What a translation starts from, what it gives, and the patterns that name its layers."""
+
+import functools
+import glob
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from precision_lab.evaluation.regime_sources import Candidate
+from precision_lab.models.pretrained import Pretrained
+from precision_lab.models.staged import HEAD, Weight
+from precision_lab.numerics.formats import BF16, FP16, Format
+from precision_lab.numerics.recipes import Recipe
+from precision_lab.numerics.regime import Regime
+from precision_lab.numerics.rules import Rule
+from precision_lab.numerics.sites import ITSELF, Site, split_layer
+
+if TYPE_CHECKING:
+    from precision_lab.models.pytorch.causal.model import Bridged
+
+# Transformers renames these as it loads a checkpoint, and its lists are matched against the new names.
+_ONCE_LOADED = {
+    r"^(embed_out|language_model\.lm_head)$": "lm_head",
+    r"^language_model\.model\.": "model.language_model.",
+    r"\.block_sparse_moe\b": ".mlp",
+    r"\.experts\..*": ".experts",
+}
+
+
+@dataclass(frozen=True)
+class Fix:
+    checkpoint: "Pretrained | Bridged"
+    base: Regime
+    regime: Regime  # `base`, with the rules that were found
+    sites: Collection[Site]
+
+    @functools.cached_property
+    def linears(self) -> dict[str, Site]:
+        """The product of each linear layer, by its scope."""
+        return {site.scope: site for site in self.sites if {"linear", "matmul"} <= set(site.roles)}
+
+    @functools.cached_property
+    def weights(self) -> dict[str, Weight]:
+        """By the scope of the layer that reads it: its matrix, or else its gain."""
+        weights = [weight for stage in self.checkpoint.stages for weight in stage.weights.values()]
+        by_scope = {weight.scope: weight for weight in sorted(weights, key=lambda weight: len(weight.shape))}
+        return by_scope | {HEAD: self.checkpoint.head.weight}
+
+    @functools.cached_property
+    def recipe(self) -> Recipe | None:
+        """That of most linear layers under `base`, if it quantises their weights."""
+        recipes = Counter(r for site in self.linears.values() if (r := self.base.recipe_at(site)) and r.weights)
+        return max(recipes, key=recipes.__getitem__, default=None)
+
+    @functools.cached_property
+    def dtype(self) -> Format | None:
+        """That of most linear layers under `base`, if it is one of 16 bits and nothing is quantised."""
+        ((usual, _),) = Counter(self.base.decide(site)[0] for site in self.linears.values()).most_common(1)
+        return usual if usual in (BF16, FP16) and not self.base.recipes else None
+
+    @functools.cached_property
+    def quantized(self) -> set[str]:
+        """The linear layers whose weights the fix leaves quantised."""
+        return {scope for scope, site in self.linears.items() if (r := self.regime.recipe_at(site)) and r.weights}
+
+    @property
+    def is_plain_checkpoint(self) -> bool:
+        """Whether Transformers would load it as the floats that were measured."""
+        checkpoint = self.checkpoint
+        config = checkpoint.raw_config if isinstance(checkpoint, Pretrained) else checkpoint.skeleton.raw_config
+        return not checkpoint.source.ggufs and not config.get("quantization_config")
+
+    def module(self, scope: str) -> str:
+        """The path of a scope's module in a model that Transformers has loaded. Empty if it has none."""
+        name = self.checkpoint.module_name(scope) or ""
+        for stored, loaded in _ONCE_LOADED.items() if isinstance(self.checkpoint, Pretrained) else ():
+            name = re.sub(stored, loaded, name)
+        return name
+
+    def sharing_modules(self, scopes: Iterable[str]) -> set[str]:
+        """With the layers that are one module with any of them, as fused queries, keys and values are."""
+        modules = set(map(self.module, scopes)) - {""}
+        return {scope for scope in self.weights if self.module(scope) in modules}
+
+    def module_patterns(self, scopes: Iterable[str]) -> list[str]:
+        return patterns(map(self.module, scopes), among=map(self.module, self.weights))
+
+    def rules(self, scopes: Iterable[str], **gives: Any) -> tuple[Rule, ...]:
+        """As few as name just those scopes."""
+        return tuple(
+            Rule(scope=glob.escape(before) + numbers + glob.escape(after) + ITSELF, **gives)
+            for before, layers, after in _folded(scopes, among={site.scope for site in self.sites})
+            for numbers in ["*" if layers is None else f"{{{','.join(layers)}}}" if layers else ""]
+        )
+
+
+@dataclass(frozen=True)
+class Translation:
+    code: str
+    language: str
+    regime: Regime  # what the code computes
+    remarks: str = ""  # how that differs from the fix
+    bits_per_weight: float | None = None  # of the linear layers, where `regime` does not tell
+    candidate: Candidate | None = None  # where the stack rounds the weights in a way that no regime does
+
+
+@dataclass(frozen=True)
+class Inexpressible:
+    reason: str
+
+
+def patterns(names: Iterable[str], among: Iterable[str]) -> list[str]:
+    r"""Regular expressions that match the whole of each of `names`, and no other name `among` those.
+
+    >>> patterns(["h.0.up", "h.2.up", "h.0.down", "head"], among=["h.0.up", "h.1.up", "h.2.up", "h.0.down"])
+    ['h\\.\\d+\\.down', 'h\\.(0|2)\\.up', 'head']
+    """
+    return [
+        re.escape(before) + numbers + re.escape(after)
+        for before, layers, after in _folded(names, among)
+        for numbers in [r"\d+" if layers is None else f"({'|'.join(layers)})" if layers[1:] else "".join(layers)]
+    ]
+
+
+def lines_of(items: Iterable[str], indent: int = 4) -> str:
+    """The inside of a literal list, an item on each line."""
+    return "".join(f"\n{' ' * indent}{item}," for item in items) + "\n" + " " * (indent - 4)
+
+
+def _folded(names: Iterable[str], among: Iterable[str]) -> Iterator[tuple[str, list[str] | None, str]]:
+    """Names that differ in their layer alone, with its numbers. None stands for every layer."""
+
+    def by_kind(names: Iterable[str]) -> dict[tuple[str, str], set[int]]:
+        layers: dict[tuple[str, str], set[int]] = {}
+        for before, number, after in map(split_layer, names):
+            layers.setdefault((before, after), set()).update([] if number is None else [number])
+        return layers
+
+    every = by_kind(among)
+    for (before, after), layers in sorted(by_kind(names).items()):
+        is_all = layers and layers == every.get((before, after))
+        yield before, None if is_all else list(map(str, sorted(layers))), after

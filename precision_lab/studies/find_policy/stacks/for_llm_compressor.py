@@ -1,0 +1,107 @@
+"""A recipe for llm-compressor, whose `ignore` takes the paths of modules, and regular expressions after `re:`."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+from precision_lab.models.pretrained import Pretrained
+from precision_lab.models.staged import HEAD
+from precision_lab.numerics.formats import BF16, E4M3, Format
+from precision_lab.numerics.presets import get_regime
+from precision_lab.numerics.recipe_fields import get_recipe
+from precision_lab.numerics.recipes import ROW, Encoding, Recipe
+from precision_lab.studies.find_policy.stacks.fix import Fix, Inexpressible, Translation, lines_of
+
+_CODE = """\
+from llmcompressor.modifiers.quantization import QuantizationModifier
+recipe = QuantizationModifier(
+    {scheme},
+    ignore=[{ignored}],
+)"""
+# vLLM loads each of these sets as one matrix, and refuses a file that quantises a part of one.
+_FUSED = (r"(?<=attention\.)[qkv]$", r"(?<=mlp\.)(gate|up)$", r"(?<=_attn\.)[qkv]_proj$", r"(?<=mlp\.)(gate|up)_proj$")
+
+
+class _Scheme(NamedTuple):
+    arguments: str
+    name: str
+    recipe: Recipe  # the nearest of ours
+
+
+def translate(fix: Fix) -> Translation | Inexpressible:
+    assert fix.recipe and fix.recipe.weights
+    if not fix.is_plain_checkpoint:
+        return Inexpressible("Search on the original checkpoint, which it starts from.")
+    if isinstance(fix.checkpoint, Pretrained) and any(each.transposed for each in fix.checkpoint.family.packings.values()):
+        return Inexpressible("It quantises torch.nn.Linear, and this model's layers are Conv1D.")
+    asked = fix.linears.keys() - fix.quantized
+    kinds = set(map(_fused_kind, asked))
+    ignored = fix.sharing_modules(scope for scope in fix.linears if _fused_kind(scope) in kinds or scope == HEAD)
+    if not (quantized := fix.linears.keys() - ignored):
+        return Inexpressible("The fix leaves no whole module quantised.")
+    rows = math.gcd(*(fix.weights[scope].shape[-1] for scope in quantized))
+    scheme = _of_floats(fix.recipe) if isinstance(fix.recipe.weights.format, Format) else _of_integers(fix.recipe, rows)
+    assert scheme.recipe.weights and scheme.recipe.weights.block
+    if (block := scheme.recipe.weights.block) != ROW and block[0] == 1 and rows % block[1]:
+        return Inexpressible(f"Its groups of {block[1]} values do not divide the rows of this model.")
+
+    remarks = [f"This was measured as {scheme.name}, rounded to nearest, in BF16."]
+    remarks += ["It needs calibration data for its activations' scales."] * (scheme.name == "NVFP4")
+    if ignored - asked - {HEAD}:
+        remarks.append("Layers that are fused into one, by the model or by vLLM, are left wide together.")
+    if any(fix.regime.recipe_at(site) for site in fix.sites if "linear" not in site.roles):
+        remarks.append("It leaves attention and the KV cache unquantised.")
+    listed = [f'r"re:{pattern}{_ending(pattern)}"' for pattern in fix.module_patterns(ignored)]
+    rules = fix.rules(ignored, format=BF16)
+    return Translation(
+        _CODE.format(scheme=scheme.arguments, ignored=lines_of(listed, indent=8)),
+        "python",
+        get_regime("bf16_fused").model_copy(update={"name": "llm-compressor", "recipe": scheme.recipe, "rules": rules}),
+        " ".join(remarks),
+    )
+
+
+def _fused_kind(scope: str) -> str:
+    """The same for the layers that are served as one."""
+    return next((re.sub(each, str(i), scope) for i, each in enumerate(_FUSED) if re.search(each, scope)), scope)
+
+
+def _ending(pattern: str) -> str:
+    """It makes a module of each expert before it quantises them."""
+    return r"\." if pattern.endswith("experts") else "$"
+
+
+def _of_floats(recipe: Recipe) -> _Scheme:
+    assert recipe.weights
+    weights, by_row = recipe.weights, {"format": E4M3.name, "block": "row"}
+    if weights.format.bits < 8:
+        name, nearest = ("NVFP4", get_recipe("nvfp4")) if weights.scale == "e4m3" else ("MXFP4", get_recipe("mxfp4"))
+        name, nearest = (name, nearest) if recipe.activations else (f"{name}A16", nearest.for_weights_alone())
+    elif weights.scale in ("ocp", "ceil"):
+        name, nearest = "MXFP8", get_recipe("mxfp8_ceil")
+    elif weights.block == (128, 128):
+        name, nearest = "FP8_BLOCK", get_recipe("fp8_block")
+    else:
+        name, nearest = "FP8_DYNAMIC", get_recipe({"weights": by_row, "activations": by_row})
+    return _Scheme(f'targets="Linear", scheme="{name}"', name, nearest)
+
+
+def _of_integers(recipe: Recipe, rows: int) -> _Scheme:
+    """It has no NF4, and takes only groups that divide every row."""
+    assert recipe.weights
+    bits, block = 4 if recipe.weights.format.bits <= 4 else 8, recipe.weights.block or ROW
+    if bits == 8 and _is_int8(recipe.activations):
+        by_row = {"format": "int8", "block": "row", "scale": "bf16"}
+        return _Scheme('targets="Linear", scheme="W8A8"', "W8A8", get_recipe({"weights": by_row, "activations": by_row}))
+    group = None if block == ROW else math.gcd(block[1], rows)
+    nearest = get_recipe({"weights": {"format": f"int{bits}", "block": group or "row", "scale": "bf16"}})
+    if (bits, group) == (4, 128):
+        return _Scheme('targets="Linear", scheme="W4A16"', "W4A16", nearest)
+    weights: dict[str, Any] = {"num_bits": bits, "strategy": "group" if group else "channel"}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights | ({"group_size": group} if group else {})}}
+    name = f"int{bits} weights with a scale for each {f'{group} values' if group else 'row'}"
+    return _Scheme(f"config_groups={groups}".replace("'", '"'), name, nearest)
+
+
+def _is_int8(encoding: Encoding | None) -> bool:
+    return bool(encoding and str(encoding.format) == "int8")

@@ -1,0 +1,126 @@
+"""The code that `find_policy` prints, run in its own stack. benchmarks/printed_fixes.py does so for real models."""
+
+import json
+import re
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import precision_lab as pl
+from precision_lab.data.texts import read_documents
+from precision_lab.devices.compiler import get_backend
+from precision_lab.evaluation.programs import Programs
+from precision_lab.evaluation.search import promoted
+from precision_lab.studies.find_policy import stacks
+from precision_lab.studies.find_policy.stacks.fix import Fix, Inexpressible
+from precision_lab.studies.inputs import open_inputs
+from precision_lab.studies.keys import TextSpec
+from tests import real_stacks
+from tests.models.gguf.conftest import original  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+TOKENS = 128
+
+
+class Offered:
+    """A fix that is given, and not searched for. Each of `parts` is a role, or a scope."""
+
+    def __init__(self, folder, base, *parts, tokens=TOKENS):
+        inputs, base = open_inputs(str(folder), TextSpec("bundled:paragraph", max_tokens=tokens), None), pl.get_regime(base)
+        self.model, self.windows = inputs.pretrained, inputs.windows
+        self.programs = Programs(self.model, get_backend())
+        rules = [pl.Rule(**{"scope" if "." in part else "role": part}, format="fp32") for part in parts]
+        self.by_stack = stacks.translate(Fix(self.model, base, promoted(base, rules, base.wide_format), self.programs.sites))
+
+    def kl(self, stack):
+        regimes = [pl.get_regime("fp32")]
+        return stacks.measure(self.model, self.windows, regimes, [self.by_stack[stack]], self.programs).kl_mean[1]
+
+
+def scale(folder, factors):
+    tensors = {name: np.array(x, np.float32) for name, x in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {name: tensors[name] * factor for name, factor in factors.items()}, folder / "model.safetensors")
+    return folder
+
+
+LOUD_MLP = {"model.layers.1.mlp.up_proj.weight": 2**17, "model.layers.1.mlp.down_proj.weight": 2**-17}
+LOUD_WO = {"encoder.block.0.layer.1.DenseReluDense.wo.weight": 2**17}
+LOUD_DOWN = {"model.layers.1.mlp.down_proj.weight": 2**17}
+# The FP16 ones overflow without their fix. The last item is the matrices that must be in FP32, and no others.
+IN_TRANSFORMERS = {
+    "a loud activation": ("llama", LOUD_MLP, "fp16", ["activation", "layers.1.mlp.down"], r"layers.1.mlp.(up|down)"),
+    "a renamed head, and fused keys": ("neox", {}, "bf16", ["head", "layers.1.attention.k"], "lm_head|1.attention.query"),
+    "a tied head": ("gpt2", {}, "bf16", ["head", "scores"], "wte"),
+    "its own list": ("flan_t5", LOUD_WO, "fp16", ["residual", "encoder.layers.0.mlp.down"], r"\.wo|0.layer.0.Self\w+\.o"),
+    "a loud stream": ("llama", LOUD_DOWN, "fp16", ["residual", "layers.1.mlp.down"], "0.self_attn.o|1.mlp.down"),
+    "a norm after it": ("gemma3", LOUD_DOWN, "fp16", ["layers.1.mlp.down"], "1.mlp.down"),
+    "experts": ("mixtral", {}, "bf16", ["router", "layers.1.mlp.experts.up"], "mlp.gate|1.mlp.experts"),
+}
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("case", IN_TRANSFORMERS)
+def test_transformers_has_the_printed_kl(case, copy_checkpoint):
+    family, factors, base, parts, widened = IN_TRANSFORMERS[case]
+    # With every expert active, the mean does not hang on the few tokens whose routing flips.
+    folder = copy_checkpoint(family, **{"num_experts_per_tok": 4} if family == "mixtral" else {})
+    offered = Offered(scale(folder, factors), base, *parts)
+    model, kl = real_stacks.in_transformers(offered.by_stack["Transformers"].code, offered.windows)
+    matrices = {name: x.element_size() for name, x in model.named_parameters() if x.ndim > 1}
+    assert matrices == {name: 4 if re.search(widened, name) else 2 for name in matrices}
+    print(case, kl, offered.kl("Transformers"))
+    assert 0.5 < kl / offered.kl("Transformers") < 2
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize(
+    ("family", "base", "spared", "narrow", "wide"),
+    [("llama", "int4", "blk.1.attn_v", "Q4_0", "Q8_0"), ("neox", "int8", "blk.1.attn_qkv", "Q8_0", "F16")],
+)
+def test_llama_cpp_has_the_printed_kl(family, base, spared, narrow, wide, original, tmp_path):  # noqa: F811
+    offered = Offered(folder := original(family), base, "layers.1.attention.v", "layers.*.mlp.down")
+    translation, (paragraph,) = offered.by_stack["llama.cpp"], read_documents("bundled:paragraph")
+    file, kl = real_stacks.in_llama_cpp(translation.code, folder, paragraph.text, TOKENS, tmp_path)
+    matrices = [tensor for tensor in gguf.GGUFReader(file).tensors if len(tensor.shape) > 1]
+    for tensor in matrices:
+        is_wide = re.search(rf"{spared}|ffn_down|token_embd|^output", tensor.name)
+        assert tensor.tensor_type.name == (wide if is_wide else narrow)
+    multiplied = [tensor for tensor in matrices if family == "llama" or tensor.name != "token_embd.weight"]
+    bits = 8 * sum(tensor.n_bytes for tensor in multiplied) / sum(tensor.n_elements for tensor in multiplied)
+    assert translation.bits_per_weight == pytest.approx(bits)
+    print(family, kl, offered.kl("llama.cpp"))
+    assert 0.5 < kl / offered.kl("llama.cpp") < 2
+
+
+def test_llm_compressor_ignores_what_is_served_as_one_with_a_wide_layer(original):  # noqa: F811
+    offered = Offered(original(), "int4", "layers.1.attention.v", "layers.*.mlp.down")
+    translation = offered.by_stack["llm-compressor"]
+    patterns = re.findall(r'r"re:(.*)"', translation.code)
+    ignored = {
+        site.scope
+        for site in offered.programs.sites
+        if any(re.match(pattern, offered.model.module_name(site.scope) or "") for pattern in patterns)
+    }
+    assert ignored == {"head", "layers.0.mlp.down", "layers.1.mlp.down", *(f"layers.1.attention.{x}" for x in "qkv")}
+    linears = [site for site in offered.programs.sites if {"linear", "matmul"} <= set(site.roles)]
+    assert {site.scope for site in linears if not translation.regime.recipe_at(site)} == ignored
+    # Its rows have 64 and 128 values, and it refuses a group that does not divide them.
+    assert json.loads(re.search("config_groups=(.*),", translation.code)[1])["group_0"]["weights"]["group_size"] == 64
+    assert translation.regime.recipe.weights.block == (1, 64)
+
+
+@pytest.mark.parametrize(
+    ("family", "base", "reasons"),
+    [
+        ("gpt2", "int4", {"llm-compressor": "Conv1D", "llama.cpp": "do not divide"}),
+        ("t5", "mxfp4", {"llm-compressor": "do not divide", "llama.cpp": "not known"}),
+        ("neox", "tf32", {}),
+    ],
+)
+def test_a_stack_that_cannot_take_a_fix_says_why(family, base, reasons, copy_checkpoint):
+    offers = Offered(copy_checkpoint(family), base, "*layers.0.mlp.up").by_stack
+    assert offers.keys() == reasons.keys()
+    assert all(isinstance(offers[stack], Inexpressible) and reasons[stack] in offers[stack].reason for stack in offers)
