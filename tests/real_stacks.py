@@ -10,7 +10,37 @@ from flax import linen as nn
 from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
+import precision_lab as pl
+from precision_lab.devices.compiler import get_backend
+from precision_lab.evaluation.programs import Programs
+from precision_lab.evaluation.search import promoted
+from precision_lab.studies.find_policy import stacks
+from precision_lab.studies.find_policy.stacks.fix import Fix
+from precision_lab.studies.inputs import open_inputs
+from precision_lab.studies.keys import TextSpec
 from tests.gguf_files import convert, read_logits_file
+
+TOKENS = 128
+
+
+class Offered:
+    """A fix that is given, and not searched for. Each of `parts` is a role, or a scope."""
+
+    def __init__(self, folder, base, *parts):
+        inputs, base = (
+            open_inputs(str(folder), TextSpec("bundled:paragraph", max_tokens=TOKENS), None),
+            pl.get_regime(base),
+        )
+        self.model, self.windows = inputs.pretrained, inputs.windows
+        self.programs = Programs(self.model, get_backend())
+        rules = [pl.Rule(**{"scope" if "." in part else "role": part}, format="fp32") for part in parts]
+        self.by_stack = stacks.translate(
+            Fix(self.model, base, promoted(base, rules, base.wide_format), self.programs.sites)
+        )
+
+    def kl(self, stack):
+        regimes = [pl.get_regime("fp32")]
+        return stacks.measure(self.model, self.windows, regimes, [self.by_stack[stack]], self.programs).kl_mean[1]
 
 
 def mean_kl(reference, logits):
@@ -122,9 +152,13 @@ def _llama(policy, config, weights, tokens):
     for layer in (f"layers.{i}" for i in range(config["num_hidden_layers"])):
         attention, mlp = f"{layer}.attention", f"{layer}.mlp"
         h = norm(f"{attention}.norm", f"{layer}.input_layernorm", x)
-        q, k, v = (linear(f"{attention}.{p}", f"{layer}.self_attn.{p}_proj", h).reshape(len(h), -1, size) for p in "qkv")
+        q, k, v = (
+            linear(f"{attention}.{p}", f"{layer}.self_attn.{p}_proj", h).reshape(len(h), -1, size) for p in "qkv"
+        )
         q, k = rope(f"{attention}.rope", q), rope(f"{attention}.rope", k).repeat(repeats, 1)
-        (scores,) = cast(f"{attention}.softmax", jnp.einsum("qhd,khd->hqk", *cast(f"{attention}.scores", q, k)) * size**-0.5)
+        (scores,) = cast(
+            f"{attention}.softmax", jnp.einsum("qhd,khd->hqk", *cast(f"{attention}.scores", q, k)) * size**-0.5
+        )
         shares = nn.softmax(scores, where=np.tri(len(h), dtype=bool))
         h = jnp.einsum("hqk,khd->qhd", *cast(f"{attention}.mix", shares, v.repeat(repeats, 1))).reshape(len(h), -1)
         x = jnp.add(*cast(f"{attention}.residual", x, linear(f"{attention}.out", f"{layer}.self_attn.o_proj", h)))

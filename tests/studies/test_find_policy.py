@@ -22,7 +22,7 @@ SHORT = {"text": "bundled:paragraph", "max_tokens": 48}
 @pytest.fixture(scope="module")
 def repaired(faulty, tmp_path_factory):
     out = tmp_path_factory.mktemp("two words, and a comma")
-    return pl.run("find_policy", model=faulty, **SHORT, verify_text="bundled:prompts", kl_budget=1e-3, out=out)
+    return pl.run("find_policy", model=faulty, **SHORT, kl_budget=1e-3, out=out)
 
 
 def code_in(finding):
@@ -54,7 +54,7 @@ def test_each_stack_is_printed_as_it_is_stored(repaired):
 
 def test_flax_has_the_printed_kl(repaired, faulty):
     printed = repaired.table("stacks").set_index("stack").loc["Flax with jmp"]
-    windows = open_inputs(str(faulty), TextSpec("bundled:prompts", max_tokens=48), None).windows
+    windows = open_inputs(str(faulty), TextSpec("bundled:long", max_tokens=48), None).windows
     assert 0.5 < real_stacks.in_flax(printed.code, faulty, windows) / printed.kl_mean < 2
     assert np.isnan(real_stacks.in_flax(printed.code.replace("activation", "nothing"), faulty, windows))
 
@@ -73,15 +73,17 @@ def outliers(copy_checkpoint):
 OWN = {"base": "bf16", "recipe": {"weights": {"format": "int6", "block": 64, "scale": "fp16"}}}
 
 
-@pytest.mark.parametrize("base", ["int8", *(pytest.param(b, marks=pytest.mark.slow) for b in ["int4", "nf4", "mxfp4", OWN])])
+@pytest.mark.parametrize(
+    "base", ["int8", *(pytest.param(b, marks=pytest.mark.slow) for b in ["int4", "nf4", "mxfp4", OWN])]
+)
 def test_the_layer_that_quantising_spoils_is_left_wide(base, outliers, tmp_path):
     # The budget lies between what that layer costs and what all the others do.
-    known = pl.get_regime(base).to_dict() | {"name": "known", "rules": [{"scope": "layers.1.mlp.down", "format": "bf16"}]}
+    wide = pl.get_regime(base).wide_format.name
+    known = pl.get_regime(base).to_dict() | {"name": "known", "rules": [{"scope": "layers.1.mlp.down", "format": wide}]}
     _, spoilt, best = pl.run("kl_vs_fp32", model=outliers, **SHORT, regimes=[base, known], out=tmp_path).summary.kl_mean
-    keys = {"base": base, "kl_budget": (spoilt + 3 * best) / 4, "verify_text": "bundled:prompts"}
+    keys = {"base": base, "kl_budget": (spoilt + 3 * best) / 4}
     run = pl.run("find_policy", model=outliers, **SHORT, **keys, out=tmp_path)
-    print(spoilt, best, *run.findings, sep="\n")
-    assert run.table("rules")[["modules", "format"]].to_numpy().tolist() == [["model.layers.1.mlp.down_proj", "bf16"]]
+    assert run.table("rules")[["modules", "format"]].to_numpy().tolist() == [["model.layers.1.mlp.down_proj", wide]]
     assert run.summary.kl_mean_search[2] == pytest.approx(best)
     in_blocks = 3 * 24 * (2 * 64 + 2 * 32 + 3 * 40)
     shares = np.array([0, in_blocks, in_blocks - 24 * 40]) / (in_blocks + 24 * 260)

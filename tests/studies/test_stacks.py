@@ -2,47 +2,27 @@
 
 import json
 import re
+from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-import precision_lab as pl
 from precision_lab.data.texts import read_documents
-from precision_lab.devices.compiler import get_backend
-from precision_lab.evaluation.programs import Programs
-from precision_lab.evaluation.search import promoted
-from precision_lab.studies.find_policy import stacks
-from precision_lab.studies.find_policy.stacks.fix import Fix, Inexpressible
-from precision_lab.studies.inputs import open_inputs
-from precision_lab.studies.keys import TextSpec
+from precision_lab.studies.find_policy.stacks.fix import Inexpressible
 from tests import real_stacks
 from tests.models.gguf.conftest import original  # noqa: F401
+from tests.real_stacks import TOKENS, Offered
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-
-TOKENS = 128
-
-
-class Offered:
-    """A fix that is given, and not searched for. Each of `parts` is a role, or a scope."""
-
-    def __init__(self, folder, base, *parts, tokens=TOKENS):
-        inputs, base = open_inputs(str(folder), TextSpec("bundled:paragraph", max_tokens=tokens), None), pl.get_regime(base)
-        self.model, self.windows = inputs.pretrained, inputs.windows
-        self.programs = Programs(self.model, get_backend())
-        rules = [pl.Rule(**{"scope" if "." in part else "role": part}, format="fp32") for part in parts]
-        self.by_stack = stacks.translate(Fix(self.model, base, promoted(base, rules, base.wide_format), self.programs.sites))
-
-    def kl(self, stack):
-        regimes = [pl.get_regime("fp32")]
-        return stacks.measure(self.model, self.windows, regimes, [self.by_stack[stack]], self.programs).kl_mean[1]
 
 
 def scale(folder, factors):
     tensors = {name: np.array(x, np.float32) for name, x in load_file(folder / "model.safetensors").items()}
-    save_file(tensors | {name: tensors[name] * factor for name, factor in factors.items()}, folder / "model.safetensors")
+    save_file(
+        tensors | {name: tensors[name] * factor for name, factor in factors.items()}, folder / "model.safetensors"
+    )
     return folder
 
 
@@ -52,9 +32,21 @@ LOUD_DOWN = {"model.layers.1.mlp.down_proj.weight": 2**17}
 # The FP16 ones overflow without their fix. The last item is the matrices that must be in FP32, and no others.
 IN_TRANSFORMERS = {
     "a loud activation": ("llama", LOUD_MLP, "fp16", ["activation", "layers.1.mlp.down"], r"layers.1.mlp.(up|down)"),
-    "a renamed head, and fused keys": ("neox", {}, "bf16", ["head", "layers.1.attention.k"], "lm_head|1.attention.query"),
+    "a renamed head, and fused keys": (
+        "neox",
+        {},
+        "bf16",
+        ["head", "layers.1.attention.k"],
+        "lm_head|1.attention.query",
+    ),
     "a tied head": ("gpt2", {}, "bf16", ["head", "scores"], "wte"),
-    "its own list": ("flan_t5", LOUD_WO, "fp16", ["residual", "encoder.layers.0.mlp.down"], r"\.wo|0.layer.0.Self\w+\.o"),
+    "its own list": (
+        "flan_t5",
+        LOUD_WO,
+        "fp16",
+        ["residual", "encoder.layers.0.mlp.down"],
+        r"\.wo|0.layer.0.Self\w+\.o",
+    ),
     "a loud stream": ("llama", LOUD_DOWN, "fp16", ["residual", "layers.1.mlp.down"], "0.self_attn.o|1.mlp.down"),
     "a norm after it": ("gemma3", LOUD_DOWN, "fp16", ["layers.1.mlp.down"], "1.mlp.down"),
     "experts": ("mixtral", {}, "bf16", ["router", "layers.1.mlp.experts.up"], "mlp.gate|1.mlp.experts"),
@@ -66,7 +58,7 @@ IN_TRANSFORMERS = {
 def test_transformers_has_the_printed_kl(case, copy_checkpoint):
     family, factors, base, parts, widened = IN_TRANSFORMERS[case]
     # With every expert active, the mean does not hang on the few tokens whose routing flips.
-    folder = copy_checkpoint(family, **{"num_experts_per_tok": 4} if family == "mixtral" else {})
+    folder = copy_checkpoint(family, **{"num_experts_per_tok": 5} if family == "mixtral" else {})
     offered = Offered(scale(folder, factors), base, *parts)
     model, kl = real_stacks.in_transformers(offered.by_stack["Transformers"].code, offered.windows)
     matrices = {name: x.element_size() for name, x in model.named_parameters() if x.ndim > 1}
@@ -91,6 +83,7 @@ def test_llama_cpp_has_the_printed_kl(family, base, spared, narrow, wide, origin
     multiplied = [tensor for tensor in matrices if family == "llama" or tensor.name != "token_embd.weight"]
     bits = 8 * sum(tensor.n_bytes for tensor in multiplied) / sum(tensor.n_elements for tensor in multiplied)
     assert translation.bits_per_weight == pytest.approx(bits)
+    offered.windows = [replace(offered.windows[0], first_scored=TOKENS // 2)]  # what llama-perplexity scores
     print(family, kl, offered.kl("llama.cpp"))
     assert 0.5 < kl / offered.kl("llama.cpp") < 2
 

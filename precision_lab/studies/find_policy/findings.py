@@ -38,7 +38,9 @@ def findings(tables: dict[str, pd.DataFrame], config: Config, regime_file: Path)
     (_, base, found), rules, tight = tables["summary"].itertuples(), tables["rules"], tables["tight"]
     causes = ", ".join(f"{row.part} ({_kl(row.kl_alone)})" for row in tables["ranking"].head(_CAUSES).itertuples())
     sentences = [
-        _with_code(_answer(base, found, rules, config), "\n".join(map("{0.part}: {0.modules}".format, rules.itertuples()))),
+        _with_code(
+            _answer(base, found, rules, config), "\n".join(map("{0.part}: {0.modules}".format, rules.itertuples()))
+        ),
         *([_cost(base, found, rules)] if len(rules) else []),
         f"The most error comes from {causes}, each measured with all other operations in FP32.",
         _with_code("To verify it, here or with a text= of your own:", _verification(config, regime_file)),
@@ -104,7 +106,9 @@ def _in_stack(row: Any, is_quantized: bool) -> str:
         return f"{row.stack} cannot take this fix. {row.remarks}"
     size = f" at {row.bits_per_weight:.2f} bits a weight" * is_quantized
     verdict = "within" if row.meets_budget else "over"
-    return _with_code(f"In {row.stack}, this gives {_kl(row.kl_mean)}{size}, {verdict} the budget. {row.remarks}", row.code)
+    return _with_code(
+        f"In {row.stack}, this gives {_kl(row.kl_mean)}{size}, {verdict} the budget. {row.remarks}", row.code
+    )
 
 
 def _with_code(sentence: str, code: str) -> str:

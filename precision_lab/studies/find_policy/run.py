@@ -18,9 +18,9 @@ from precision_lab.numerics.rules import Rule
 from precision_lab.numerics.sites import Site, fold_layers
 from precision_lab.profiling.costs import Costs, count_costs
 from precision_lab.studies.base import Context, Outcome
+from precision_lab.studies.find_policy import stacks
 from precision_lab.studies.find_policy.findings import display, findings
 from precision_lab.studies.find_policy.keys import Config
-from precision_lab.studies.find_policy import stacks
 from precision_lab.studies.find_policy.stacks.fix import Fix, Inexpressible, Translation
 from precision_lab.studies.inputs import describe_plan, open_any_inputs, other_text
 

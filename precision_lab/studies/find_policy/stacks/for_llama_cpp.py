@@ -30,7 +30,9 @@ def translate(fix: Fix) -> Translation | Inexpressible:
     names = {scope: layout.module_name(checkpoint.raw_config["model_type"], scope) or "" for scope in linears}
     if not all(names.values()):
         return Inexpressible("The names of this model's tensors in a GGUF file are not known here.")
-    narrow, wide = {4: ("Q4_0", "Q8_0"), 5: ("Q5_0", "Q8_0")}.get(max(fix.recipe.weights.format.bits, 4), ("Q8_0", "F16"))
+    narrow, wide = {4: ("Q4_0", "Q8_0"), 5: ("Q5_0", "Q8_0")}.get(
+        max(fix.recipe.weights.format.bits, 4), ("Q8_0", "F16")
+    )
     if misfits := [w for scope in linears if (w := fix.weights[scope]).shape[-1] % block_of(narrow)[0]]:
         return Inexpressible(f"Its blocks of 32 values do not divide the rows of {misfits[0].shape[-1]} in this model.")
 

@@ -32,7 +32,9 @@ def translate(fix: Fix) -> Translation | Inexpressible:
     assert fix.recipe and fix.recipe.weights
     if not fix.is_plain_checkpoint:
         return Inexpressible("Search on the original checkpoint, which it starts from.")
-    if isinstance(fix.checkpoint, Pretrained) and any(each.transposed for each in fix.checkpoint.family.packings.values()):
+    if isinstance(fix.checkpoint, Pretrained) and any(
+        each.transposed for each in fix.checkpoint.family.packings.values()
+    ):
         return Inexpressible("It quantises torch.nn.Linear, and this model's layers are Conv1D.")
     asked = fix.linears.keys() - fix.quantized
     kinds = set(map(_fused_kind, asked))
@@ -92,7 +94,9 @@ def _of_integers(recipe: Recipe, rows: int) -> _Scheme:
     bits, block = 4 if recipe.weights.format.bits <= 4 else 8, recipe.weights.block or ROW
     if bits == 8 and _is_int8(recipe.activations):
         by_row = {"format": "int8", "block": "row", "scale": "bf16"}
-        return _Scheme('targets="Linear", scheme="W8A8"', "W8A8", get_recipe({"weights": by_row, "activations": by_row}))
+        return _Scheme(
+            'targets="Linear", scheme="W8A8"', "W8A8", get_recipe({"weights": by_row, "activations": by_row})
+        )
     group = None if block == ROW else math.gcd(block[1], rows)
     nearest = get_recipe({"weights": {"format": f"int{bits}", "block": group or "row", "scale": "bf16"}})
     if (bits, group) == (4, 128):
