@@ -1,6 +1,6 @@
 """Puts a tiny random model of every causal-LM architecture through kl_vs_fp32, against Transformers' own perplexity.
 
-    python benchmarks/causal_models.py results.json [MODEL_TYPE …]
+    python -m benchmarks.causal_models results.json [MODEL_TYPE …]
 
 It needs the extra `torch`. What the file already holds is not run again, unless it is named. The status is 1 if
 any figure is wrong, if anything fails without a refusal, or if under 80% agree.
@@ -17,11 +17,11 @@ import time
 from pathlib import Path
 
 import pandas as pd
-import tiny_causal_models
 import torch
 from tokenizers import Tokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from benchmarks import tiny_causal_models
 from precision_lab import process
 from precision_lab.cli import main
 from precision_lab.devices import compiler, haste

@@ -16,6 +16,7 @@ TOKENIZER = Path(__file__).parents[1] / "tests/fixtures/tokenizer.json"  # a tok
 LARGEST = 20_000_000  # parameters: a model above that has a size that the table below does not know
 
 # A config's sizes, by the names that architectures give them. Windows and chunks are shorter than a short text.
+# An index of keys keeps many heads: with few, its scores tie at zero, and PyTorch breaks ties as it likes.
 SIZES = {
     288: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size output_vocab_size",
     256: "max_position_embeddings n_positions n_ctx max_seq_len max_target_positions model_max_length context_length",
@@ -30,7 +31,7 @@ SIZES = {
         shared_experts_intermediate_size moe_shared_expert_intermediate_size""",
     16: """kv_lora_rank q_lora_rank o_lora_rank mamba_d_head mamba_head_dim chunk_size mamba_chunk_size index_head_dim
         hidden_size_per_layer_input router_hidden_size indexer_head_dim block_multiple_of prompt_mid_dim
-        qk_head_dim global_head_dim""",
+        qk_head_dim global_head_dim index_n_heads indexer_n_heads index_num_heads""",
     8: """head_dim d_head dim_head kv_channels attention_head_size swa_head_dim v_head_dim qk_rope_head_dim
         qk_nope_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_state state_size
         ssm_state_size sliding_window sliding_window_size window_size attention_window_size attention_chunk_size
@@ -39,7 +40,7 @@ SIZES = {
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads
         num_decoder_attention_heads num_encoder_attention_heads swa_num_attention_heads mamba_n_heads mamba_num_heads
         linear_num_value_heads linear_num_heads num_experts n_routed_experts num_local_experts moe_num_experts
-        rotary_dim time_step_rank mamba_dt_rank index_n_heads indexer_n_heads index_num_heads""",
+        rotary_dim time_step_rank mamba_dt_rank""",
     2: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_blocks
         num_encoder_layers depth num_key_value_heads num_kv_heads swa_num_key_value_heads linear_num_key_heads
         num_experts_per_tok num_experts_per_token moe_k moe_topk moe_top_k zero_expert_num n_group num_expert_group
@@ -52,7 +53,7 @@ _BY_LAYER = ("layer_types", "mlp_layer_types")
 # What the table cannot know.
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [2.0, 3.0, 4.0, 5.0]}
 _LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "loop_num_passes": 2, "n_layers_per_attn_res_block": 1}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+_INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
 _SHARED_ATTENTION = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
 SETTINGS: dict[str, dict] = {
     "bamba": {"attn_layer_indices": [1]},

@@ -9,19 +9,21 @@ import numpy as np
 from precision_lab.data.windows import Window, make_batches
 from precision_lab.devices.compiler import Backend
 from precision_lab.errors import InputError
-from precision_lab.evaluation.agreement import distances_from
+from precision_lab.evaluation.agreement import agreement_with
+from precision_lab.evaluation.programs import Programs
 from precision_lab.models.source import locate
 
 if TYPE_CHECKING:
     from precision_lab.models.pytorch.causal.model import Bridged
     from precision_lab.models.pytorch.causal.skeleton import Skeleton
 
-TOLERANCE = 1e-4
-_TIES = 0.05  # the share of positions that may differ more, where FP32's noise can change a choice of experts
+# FP32's noise can tip a near tie between experts, which moves that position and slightly those after it. Unlike a
+# fault, it does not come back with other tokens.
+_TIES, _TRIES = 0.05, 3
 
 
-def can_bridge() -> bool:
-    return all(map(importlib.util.find_spec, ("torch", "transformers")))
+def can_bridge(name: str) -> bool:
+    return all(map(importlib.util.find_spec, ("torch", "transformers"))) and not locate(name).ggufs
 
 
 def open_skeleton(name: str) -> "Skeleton":
@@ -34,20 +36,21 @@ def open_bridged(skeleton: "Skeleton", windows: Sequence[Window], backend: Backe
     """The model, and for the manifest its distance from PyTorch on the longest window."""
     from precision_lab.models.pytorch.causal.model import Bridged
 
-    name, window = skeleton.source.name, max(windows, key=lambda window: len(window.tokens))
+    name, tokens = skeleton.source.name, max((window.tokens for window in windows), key=len)
     shape = max((batch.tokens.shape for batch in make_batches(windows)), key=lambda shape: shape[1])
     model = Bridged(skeleton, shape)
-    whole, padded = distances_from(model.reference_logits, model, window, shape, backend)
-    distance, when_padded = (np.quantile(each, 1 - _TIES * model.makes_choices) for each in (whole, padded))
-    if not distance <= TOLERANCE:
+    programs, spared = Programs(model, backend), _TIES * model.makes_choices
+    for shift in range(_TRIES if model.makes_choices else 1):
+        found = agreement_with(model.reference_logits, model, programs, np.roll(tokens, shift), shape, spared)
+        if found.holds:
+            return model, {"pytorch_distance": found.distance}
+    if found.distance <= found.limit:
         raise InputError(
-            f"{name} is not measured: in FP32 its logits lie {distance:.2g} from PyTorch's, relative to their spread, "
-            f"and {TOLERANCE:g} is the limit. Look for values that are not finite with exp=checkpoint_audit, and "
-            "hold its blocks against PyTorch with precision_lab.compare."
+            f"{name} is not causal: a token's logits move by {found.when_padded:.2g} of their spread with what "
+            "follows it. Give model= a decoder, or study this module with precision_lab.compare."
         )
-    if not when_padded <= TOLERANCE:
-        raise InputError(
-            f"{name} is not causal: a token's logits move by {when_padded:.2g} of their spread with what follows it. "
-            "Give model= a decoder, or study this module with precision_lab.compare."
-        )
-    return model, {"pytorch_distance": float(distance), "pytorch_distance_max": float(whole.max())}
+    raise InputError(
+        f"{name} is not measured: in FP32 its logits lie {found.distance:.2g} from PyTorch's, relative to their "
+        f"spread, and {found.limit:.2g} is the limit. Look for values that are not finite with exp=checkpoint_audit, "
+        "and hold its blocks against PyTorch with precision_lab.compare."
+    )

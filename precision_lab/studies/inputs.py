@@ -74,7 +74,7 @@ def open_any_inputs(
     try:
         return open_inputs(model, spec, seq_len)
     except NoFamily:
-        if not can_bridge():
+        if not can_bridge(model):
             raise
     skeleton = open_skeleton(model)
     tokenizer, windows, described = _cut(open_text(*spec), spec, skeleton.source, skeleton, seq_len, cut_windows)

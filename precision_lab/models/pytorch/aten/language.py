@@ -1,21 +1,33 @@
-"""What language models need beyond the common operations: experts' products, Mamba's scan, and padding."""
+"""What language models need beyond the common operations: experts' products, scans, and padding."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from precision_lab.models.pytorch.aten.products import matmul
 from precision_lab.models.pytorch.aten.table import Unsupported, aten
+from precision_lab.transforms.markers import scope
+from precision_lab.transforms.tiles import BY_TOKEN
 
-# [1, rows, inputs] times [experts, outputs, inputs]
-_BY_EXPERT = lax.RaggedDotDimensionNumbers((((2,), (2,)), ((), ())), (1,), (0,))
+
+@aten("experts_linear", role="linear", is_kernel=True)
+def experts_linear(x: Array, weights: Array, offs: Array | None = None) -> Array:
+    """Rows that are sorted by expert, each times its expert's [outputs, inputs]. `offs` are where each one's end."""
+    if offs is None or (x.ndim, weights.ndim) != (2, 3):
+        raise Unsupported("groups other than runs of rows")
+    experts = (jnp.arange(len(x))[:, None] >= offs).sum(1)
+    is_chosen = (experts[:, None] == jnp.arange(len(offs))).astype(jnp.int32)
+    with scope(role="experts"):
+        return lax.ragged_dot_general(x[None, :, None], weights, is_chosen[None], BY_TOKEN)[0, :, 0]
 
 
 @aten("_grouped_mm transformers.grouped_mm_fallback.default", role="linear", is_kernel=True)
 def grouped_product(x: Array, weights: Array, offs: Array | None = None) -> Array:
-    """Rows that are sorted by expert, each times its expert's [inputs, outputs]. `offs` are where each one's end."""
-    if offs is None or (x.ndim, weights.ndim) != (2, 3):
-        raise Unsupported("groups other than runs of rows")
-    return lax.ragged_dot_general(x[None], weights.mT, jnp.diff(offs, prepend=0)[None], _BY_EXPERT)[0]
+    return experts_linear(x, weights.mT, offs)
+
+
+@aten("searchsorted.Tensor")
+def search_sorted(ordered: Array, x: Array, out_int32: bool = False, right: bool = False) -> Array:
+    return (jnp.less_equal if right else jnp.less)(ordered[..., None, :], x[..., None]).sum(-1)
 
 
 @aten("histc")
@@ -55,3 +67,18 @@ def selective_scan(x: Array, dt: Array, A: Array, B: Array, C: Array) -> Array:
 
     by_token = tuple(jnp.moveaxis(each, 2, 0) for each in (x, dt, B, C))
     return jnp.moveaxis(lax.scan(step, jnp.zeros((len(x), *A.shape), x.dtype), by_token)[1], 0, 2)
+
+
+@aten("precision_lab.delta_rule.default", is_kernel=True)
+def delta_rule(q: Array, k: Array, v: Array, g: Array, beta: Array) -> Array:
+    """Gated DeltaNet's scan. Each is [batch, time, heads, …]. `g` is the log of a head's decay, or of each key's."""
+
+    def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
+        q, k, v, g, beta = token
+        state = state * jnp.exp(g)[..., None]
+        state = state + k[..., None] * (beta[..., None] * (v[:, :, None] - matmul(k[:, :, None], state)))
+        return state, matmul(q[:, :, None], state)[:, :, 0]
+
+    by_token = tuple(each.swapaxes(0, 1) for each in (q, k, v, g, beta))
+    blank = jnp.zeros((len(k), *k.shape[2:], v.shape[3]), v.dtype)
+    return lax.scan(step, blank, by_token)[1].swapaxes(0, 1)

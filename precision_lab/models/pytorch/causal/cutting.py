@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from precision_lab.errors import InputError
+from precision_lab.models.pytorch.causal.roles import kind_of, with_language_roles
 from precision_lab.models.pytorch.graph import Graph, Node, Ref, fill, run
 from precision_lab.models.staged import Stream, Weights
 from precision_lab.numerics.dtypes import is_float
@@ -96,16 +97,13 @@ class Cut:
     vocabulary: int
 
 
-def kind_of(node: Node) -> str:
-    return node.op.partition(".")[0]
-
-
 def cut(graph: Graph, blocks: Collection[str], constants: Mapping[str, tuple[Hashable, Any]]) -> Cut:
     """`graph` is from tokens and positions to logits. `constants` has each fixed buffer, after a fingerprint of it."""
     inputs = dict(zip(graph.inputs, (TOKENS, POSITIONS), strict=True))
     batch, weights = next(iter(graph.inputs.values())).shape, {*graph.parameters, *graph.buffers} - {*constants}
     nodes = [_renamed(node, inputs) for node in graph.nodes]
     of_tokens, of_weights = _descendants(nodes, {TOKENS}), _descendants(nodes, weights)
+    nodes = with_language_roles(nodes, of_tokens, of_weights)
     product, *after = _head(nodes, graph.outputs.name, weights)
     width = next(node.result.shape[-1] for node in nodes if node.name in of_tokens & of_weights)
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import logging
+import math
+import re
 import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -15,12 +17,12 @@ from precision_lab.errors import InputError
 from precision_lab.models.pretrained import COMPANIONS, identity_of
 from precision_lab.models.pytorch.causal import cutting, scans, stored
 from precision_lab.models.pytorch.causal.reference import reference_logits
+from precision_lab.models.pytorch.causal.roles import kind_of
 from precision_lab.models.pytorch.causal.skeleton import Skeleton, hold, logits, quietly, state_of
 from precision_lab.models.pytorch.exporting import export
 from precision_lab.models.pytorch.tensors import to_numpy
 from precision_lab.models.staged import HEAD, Head, Stage, Stream, Weight, Weights
-from precision_lab.models.weights.formats import decode
-from precision_lab.models.weights.tensors import Tensor, are_equal, list_tensors
+from precision_lab.models.weights.tensors import Tensor, are_equal
 from precision_lab.numerics.sites import join_scopes
 
 log = logging.getLogger(__name__)
@@ -36,9 +38,7 @@ class Bridged:
         self.skeleton, self.source, self.shape = skeleton, skeleton.source, shape
         self.max_positions = skeleton.max_positions
         self.source.keep(*COMPANIONS)
-        decoded = decode(list_tensors(self.source), skeleton.raw_config, self.source)
-        decoded.check_runnable(self.source.name)
-        self._stored = decoded.weights
+        self._stored = stored.open_tensors(skeleton)
         self._matched = _tied(skeleton, stored.match(skeleton, self._stored))
         self._blocks, self._cuts = _blocks(skeleton.module), dict[Shape, cutting.Cut]()
 
@@ -63,13 +63,15 @@ class Bridged:
 
     def identity(self) -> dict[str, Any]:
         versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
-        return identity_of(self.source, self.skeleton.raw_config, self.tensors) | {"bridged_with": versions}
+        sampled = {path: stored.first_stored(tensor) for path, tensor in self.tensors.items()}
+        own = {"parameters": sum(math.prod(tensor.shape) for tensor in self.tensors.values()), "bridged_with": versions}
+        return identity_of(self.source, self.skeleton.raw_config, sampled) | own
 
     @property
     def makes_choices(self) -> bool:
         """Whether it picks experts or keys by their scores, so that FP32's noise may change a near tie."""
         nodes = (node for part in self.cut_at(self.shape).parts for node in part.piece.nodes)
-        return any(cutting.kind_of(node) in ("topk", "argmax", "round") for node in nodes)
+        return any(kind_of(node) in ("topk", "argmax", "round") for node in nodes)
 
     def reference_logits(self, tokens: np.ndarray, kept: np.ndarray) -> np.ndarray:
         return reference_logits(self.skeleton, self._stored, self._blocks, tokens, kept)
@@ -95,7 +97,11 @@ class Bridged:
             if self._cuts and _likeness(cut) != _likeness(self._cuts[self.shape]):
                 raise InputError(f"its blocks are built otherwise for {shape[1]} tokens than for {self.shape[1]}")
         except InputError as error:
-            raise InputError(f"{self.source.name} cannot be run in stages: {str(error).rstrip('.')}.") from error
+            cause = re.sub(r"\.( (Write that|Take out|It draws) .*)?$", "", str(error))  # advice for a module's author
+            raise InputError(
+                f"{self.source.name} cannot be run in stages: {cause}. exp=checkpoint_audit still reads its weights, "
+                "and precision_lab.compare takes any of its submodules that exports."
+            ) from error
         return cut
 
     def _stage(self, cut: cutting.Cut, i: int) -> Stage:

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,9 @@ from transformers.utils.loading_report import LoadStateDictInfo
 from precision_lab.errors import InputError
 from precision_lab.models.pytorch.causal.skeleton import Skeleton, refusing, state_of
 from precision_lab.models.pytorch.tensors import to_numpy
-from precision_lab.models.weights.tensors import DTYPES, FLOATS, Tensor
+from precision_lab.models.weights.codes import Quantized
+from precision_lab.models.weights.formats import decode
+from precision_lab.models.weights.tensors import DTYPES, FLOATS, Tensor, list_tensors
 
 _OLD_BUFFERS = ("masked_bias", "attn.bias", "attention.bias", "causal_mask")  # masks, which were once saved
 
@@ -48,7 +50,7 @@ class Converted(Tensor):
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         if stop == start:
-            return self.conversion.parts[0][1].read(0, 0).reshape(0, *self.shape[1:])
+            return first_stored(self).read(0, 0).reshape(0, *self.shape[1:])
         return to_numpy(self.conversion.run(as_torch)[self.target].contiguous())[start:stop]
 
     def take(self, rows: np.ndarray) -> np.ndarray:
@@ -56,6 +58,26 @@ class Converted(Tensor):
 
     def chunks(self, size: int = 0) -> Any:
         return iter([self.read().ravel()])
+
+
+def open_tensors(skeleton: Skeleton) -> dict[str, Tensor]:
+    """As a checkpoint of plain floats would hold them."""
+    decoded = decode(list_tensors(skeleton.source), skeleton.raw_config, skeleton.source)
+    decoded.check_runnable(skeleton.source.name)
+    return {name: _as_unpacked(tensor) for name, tensor in decoded.weights.items()}
+
+
+def _as_unpacked(tensor: Tensor) -> Tensor:
+    """gpt-oss packs an expert's MXFP4 blocks as [outputs, inputs], and holds its floats the other way round."""
+    if not (isinstance(tensor, Quantized) and tensor.stored_name.endswith("_blocks") and len(tensor.shape) == 3):
+        return tensor
+    (experts, outputs, inputs), packed = tensor.shape, tensor.decode_rows
+    return replace(tensor, shape=(experts, inputs, outputs), decode_rows=lambda *ends: packed(*ends).swapaxes(1, 2))
+
+
+def first_stored(tensor: Tensor) -> Tensor:
+    """One that can be read without converting any."""
+    return tensor.conversion.parts[0][1] if isinstance(tensor, Converted) else tensor
 
 
 def as_torch(tensor: Tensor) -> torch.Tensor:

@@ -1,0 +1,61 @@
+"""The roles that a language model's nodes have in the Flax families, so that a regime means the same for both.
+
+A recipe goes to the experts however their product is spelt, and to neither a router nor a state-space convolution.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from precision_lab.models.pytorch.graph import Node, Ref
+
+_GROUPED = ("_grouped_mm.default", "transformers.grouped_mm_fallback.default")
+_PRODUCTS = ("linear", "matmul", "bmm", "mm", "addmm", "convolution", "_grouped_mm", "transformers")
+
+
+def kind_of(node: Node) -> str:
+    return node.op.partition(".")[0]
+
+
+def with_language_roles(nodes: Sequence[Node], of_tokens: Collection[str], of_weights: Collection[str]) -> list[Node]:
+    """`of_tokens` and `of_weights` name all that is computed from those."""
+    made = {node.name: node for node in nodes}
+
+    def is_linear(node: Node) -> bool:
+        if kind_of(node) in ("matmul", "bmm", "mm"):
+            return node.reads[0] in of_tokens and node.reads[1] in of_weights and node.reads[1] not in of_tokens
+        return "linear" in node.roles and kind_of(node) != "convolution"
+
+    routing: set[str] = set()
+    for node in nodes:
+        if node.op in _GROUPED or kind_of(node) == "topk":
+            steps = list(_back_to_products(node.reads[-1], made))
+            products = [step for step in steps if kind_of(step) in _PRODUCTS]
+            if products and all(map(is_linear, products)):  # and not an index of keys, whose scores are attention's
+                routing.update(step.name for step in [node, *steps] if not _is_expert(step))
+
+    def roles(node: Node) -> tuple[str, ...]:
+        outer = ["experts"] * _is_expert(node) + ["router"] * (node.name in routing)
+        return (*outer, *(role for role in node.roles if role != "linear"), *["linear"] * is_linear(node))
+
+    return [_as_stored(replace(node, roles=roles(node)), made) for node in nodes]
+
+
+def _is_expert(node: Node) -> bool:
+    return node.op in _GROUPED or "experts" in node.scope.split(".")
+
+
+def _back_to_products(name: str, made: Mapping[str, Node]) -> Iterator[Node]:
+    waiting, seen = [name], set()
+    while waiting:
+        if (node := made.get(waiting.pop())) and node.name not in seen:
+            seen.add(node.name)
+            yield node
+            waiting += [] if kind_of(node) in _PRODUCTS else node.reads
+
+
+def _as_stored(node: Node, made: Mapping[str, Node]) -> Node:
+    """The experts' product reads their weights as they lie. To transpose them would be to copy most of a block."""
+    source = made.get(node.reads[1]) if node.op in _GROUPED else None
+    if not source or kind_of(source) != "permute" or source.args[1] != (0, 2, 1):
+        return node
+    return replace(node, op="experts_linear", args=(node.args[0], Ref(source.reads[0]), *node.args[2:]))
