@@ -110,9 +110,11 @@ class RolloutReader:
                 f"{where} does not say what its prompt was. {_ASK_FOR_IDS}, or add to the response a `prompt`: "
                 "the tokens that the model read, or their text."
             )
-        prompt = self.tokenizer.encode(prompt).ids if isinstance(prompt, str) else prompt
         # With several choices, `usage` holds sums.
         usage = usage if len(response.choices) == 1 else _Usage()
+        if isinstance(prompt, str):  # a template's text has its BOS already
+            plain, bare = (self.tokenizer.encode(prompt, add_special_tokens=adds).ids for adds in (True, False))
+            prompt = bare if len(bare) == usage.prompt_tokens else plain
         if usage.prompt_tokens not in (None, len(prompt)):
             raise InputError(
                 f"{where}: the server read {usage.prompt_tokens:,} tokens of a prompt that has {len(prompt):,}, so it "

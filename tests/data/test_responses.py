@@ -9,6 +9,7 @@ import pytest
 import precision_lab as pl
 from precision_lab.data.responses import RolloutReader, read_saved
 from precision_lab.data.windows import load_tokenizer
+from tests.data.conversations import save_tokenizer
 
 TOKENIZER = load_tokenizer(Path(__file__).parents[1] / "fixtures/tokenizer.json", "bytes")
 PROMPT, TOKENS, LOGPROBS = TOKENIZER.encode("ab").ids, TOKENIZER.encode("c de").ids, [-1, -0.5, -2.25, -0.125]
@@ -50,6 +51,13 @@ FORMS = {
 def test_every_form_gives_the_same_rollout(form):
     (rollout,) = read(FORMS[form])
     assert json.loads(rollout.to_json()) == PLAIN
+
+
+@pytest.mark.parametrize("text", ["ab", "<bos>ab"])
+def test_the_servers_count_says_whether_a_text_has_its_bos(text, tmp_path):
+    tokenizer = save_tokenizer(tmp_path, "gemma", "")
+    (rollout,) = RolloutReader(tokenizer, 260, 20).read("here", llama(read=3) | {"prompt": text})
+    assert rollout.prompt.tolist() == [tokenizer.token_to_id("<bos>"), *PROMPT]
 
 
 def test_each_choice_is_a_rollout():

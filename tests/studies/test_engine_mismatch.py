@@ -1,5 +1,6 @@
 import json
 import shlex
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,10 +15,12 @@ from precision_lab.devices.compiler import get_backend
 from precision_lab.evaluation.programs import Programs
 from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import read_weights
+from precision_lab.studies.commands import next_step
 from precision_lab.studies.engine_mismatch import findings
 from precision_lab.studies.engine_mismatch.keys import Config
 from precision_lab.studies.engine_mismatch.misreadings import check_reading
 from precision_lab.studies.engine_mismatch.scoring import score
+from tests.data.conversations import save_tokenizer
 from tests.servers import scripted
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -125,9 +128,9 @@ def test_the_metrics_are_those_of_float64_by_hand(drifting, forward):
 
 def test_the_findings_open_with_the_verdict_the_cause_and_a_command(drifting):
     run, _ = drifting
-    verdict, cause, command, *rest = run.findings
-    assert verdict.startswith("Unexplained") and "likely cause" in cause and "precision_lab run exp=" in command
-    assert any("Left out: 1 token" in sentence for sentence in rest)
+    verdict, cause, command = run.answer
+    assert verdict.startswith("The engine is unexplained") and "likely cause" in cause
+    assert command.endswith("config.yaml candidates=YOUR_FILE") and "Left out: 1 token" in "".join(run.notes)
     assert run.summary.verdict[0] == "unexplained" and run.manifest["gate_tripped"]
     page = (run.path / "report.html").read_text()
     assert page.count("<svg") >= 3 and "The worst tokens" in page and "could not be" not in page
@@ -139,20 +142,22 @@ def table(**errors):
 
 
 @pytest.mark.parametrize(
-    ("errors", "opening", "cause"),
+    ("errors", "verdict", "cause", "keys"),
     [
-        ({"engine": 0.5, "bf16": 0.25, "fp16": 0.01}, "Explained", "as in bf16"),
-        ({"engine": 0.51, "bf16": 0.25, "fp16": np.nan}, "Unexplained", "4 bits"),
-        ({"engine": [0, np.nan], "bf16": 0.25}, "Unexplained: the engine gives NaN for 64", "overflow"),
-        ({"engine": np.linspace(0, 0.2, 32), "bf16": 0.01}, "Unexplained", "RoPE"),
-        ({"engine": np.repeat([0.01, 0.01, 0.9, 0.01], 32), "bf16": 0.01}, "Unexplained", "rollout 2 has"),
-        ({"engine": 1e-6}, "Unexplained", "harmless"),
+        ({"engine": 0.5, "bf16": 0.25, "fp16": 0.01}, "explained", "bf16 alone", "exp=kl_vs_fp32 model=m regimes=bf16"),
+        ({"engine": 0.5, "bf16": 0.01, "q.gguf": 0.5}, "explained", "same errors", 'candidates=["a b/q.gguf"]'),
+        ({"engine": 0.5, "q.gguf": [0.5, -0.5]}, "explained", "may serve another file", "exp=kl_vs_fp32"),
+        ({"engine": 0.51, "bf16": 0.25, "fp16": np.nan}, "unexplained", "4 bits", "candidates="),
+        ({"engine": [0, np.nan], "bf16": 0.25}, "unexplained: it gives NaN for 64", "overflow", "regimes=fp16"),
+        ({"engine": np.linspace(0, 0.2, 32), "bf16": 0.01}, "unexplained", "builds up", "candidates="),
+        ({"engine": np.repeat([0.01, 0.01, 0.9, 0.01], 32), "bf16": 0.01}, "unexplained", "rollout 2 has", "exp=x"),
+        ({"engine": 1e-6}, "unexplained", "harmless", "regimes=fp64"),
     ],
 )
-def test_verdicts_and_causes(errors, opening, cause):
-    logprobs = table(**{"engine": 0, "fp32": 0} | errors)
-    found = findings.verdict(Config(model="m"), logprobs, summarise(logprobs), "again")
-    assert found[0].startswith(opening) and cause in found[1] and found[2].startswith("Next")
+def test_verdicts_causes_and_next_steps(errors, verdict, cause, keys):
+    logprobs, config = table(**{"engine": 0, "fp32": 0} | errors), Config(model="m", candidates="a b/q.gguf")
+    found, step = findings.answer(config, logprobs, summarise(logprobs), partial(next_step, experiment="x"))
+    assert found[0].startswith(f"The engine is {verdict}") and cause in found[1] and keys in step
 
 
 @pytest.fixture(scope="module")
@@ -230,7 +235,7 @@ def test_rollouts_survive_a_server_that_fails_midway(cli, tiny, engine, forward,
     monkeypatch.setenv("PRECISION_LAB_API_KEY", "sk-secret")
     with scripted(*map(answer, rollouts := engine()), fault) as (url, requests):
         status, printed = cli("run", "exp=engine_mismatch", f"model={tiny}", f"endpoint={url}", "retries=0")
-    assert status == 2 and printed.count("\n") == 2 and "keeps 4 rollouts" in printed
+    assert status == 2 and printed.count("\n") == 3 and "keeps 4 rollouts" in printed
     (folder,) = (tmp_path / "results").iterdir()
     assert {file.name for file in folder.iterdir()} == {"config.yaml", "manifest.json", "rollouts.jsonl"}
     assert json.loads((folder / "manifest.json").read_text())["status"] == "failed"
@@ -254,13 +259,22 @@ def test_a_server_that_hangs_at_once_leaves_nothing(refusal, tiny):
         ([], "rollouts=FILE, endpoint=URL or sampler=REGIME"),
         (["rollouts=a", "sampler=bf16"], "both set"),
         (["rollouts=a"], "There is no file a"),
-        (["endpoint=http://me:secret@host.invalid"], "no password"),
-        (["endpoint=http://host.invalid/v1?key=secret"], "no password or query"),
-        (["endpoint=host.invalid:8000"], "base URL"),
+        (["endpoint=http://me:secret@HERE"], "no password"),
+        (["endpoint=http://HERE/v1?key=secret"], "no password or query"),
+        (["endpoint=HERE"], "base URL"),
         (["sampler=bf16", "candidates=some/engine"], "another `name`"),
         (["sampler=bf16", "new_tokens=600"], "Lower new_tokens"),
     ],
 )
 def test_refusals(refusal, tiny, keys, message):
-    printed = refusal("run", "exp=engine_mismatch", f"model={tiny}", *keys)
-    assert message in printed and "secret" not in printed
+    with scripted("die") as (url, requests):
+        keys = [key.replace("HERE", url.removeprefix("http://")) for key in keys]
+        printed = refusal("run", "exp=engine_mismatch", f"model={tiny}", *keys)
+    assert message in printed and "secret" not in printed and not requests
+
+
+def test_a_template_that_raises_asks_nothing_of_the_server(refusal, copy_checkpoint):
+    save_tokenizer(model := copy_checkpoint(), "gemma", "{{ raise_exception('No system turns') }}")
+    with scripted("die") as (url, requests):
+        printed = refusal("run", "exp=engine_mismatch", f"model={model}", f"endpoint={url}", "text=bundled:chats")
+    assert "line 1: No system turns" in printed and not requests

@@ -5,12 +5,14 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import processors
 
 import precision_lab as pl
-from precision_lab.analysis.greedy import NO_TOKEN, Continuation, against_reference, by_pair
+from precision_lab.analysis.greedy import NO_TOKEN, Continuation, against_reference, by_pair, summarise
 from precision_lab.data.prompts import cut_prompts
 from precision_lab.data.texts import Document
 from precision_lab.data.windows import load_tokenizer
 from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import read_weights
+from precision_lab.studies.greedy_divergence.findings import findings, next_steps
+from precision_lab.studies.greedy_divergence.keys import Config
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -65,6 +67,23 @@ def test_divergence_is_counted_for_each_pair():
     table = against_reference(continuations, [0, 1])
     np.testing.assert_equal(table.margin_fp32.to_numpy(), [np.nan, np.nan, np.nan, 0.2, 0.1, 0.2])
     assert table.finite.tolist() == [True, True, True, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("margin", "cause", "command"),
+    [
+        (0.5, "is close calls", "exp=kl_vs_fp32 model=m regimes=bf16,fp16"),
+        (3, "more than", "audit model=m regimes=bf16"),
+    ],
+)
+def test_the_findings_give_verdicts_then_causes_then_a_command(margin, cause, command):
+    tokens = {"fp32": [5, 6], "bf16": [5, 7], "fp16": [5, 6]}
+    continuations = {name: [Continuation(np.array(own), np.array([9, margin]))] for name, own in tokens.items()}
+    table = against_reference(continuations, [0])
+    summary = summarise(table, pd.DataFrame(columns=["regime", "path", "kl", "log_ratio", "flip"], dtype=float))
+    changed, same, why = findings(summary, table)
+    assert changed.startswith("bf16 changes the text of 1 of 1 prompts, first at step 1") and "exactly" in same
+    assert cause in why and next_steps(summary, Config(model="m"))[0].endswith(command)
 
 
 def test_a_nan_is_no_token_and_the_text_can_be_kept_out(copy_checkpoint, cli, tmp_path):

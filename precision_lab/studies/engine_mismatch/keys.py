@@ -33,7 +33,7 @@ class Config(CandidatesConfig, ModelOnTextConfig, PlannedConfig):
     sampler: Annotated[Regime, PlainValidator(get_regime), PlainSerializer(abridge)] | None = Field(
         None, description="Or a regime in which to sample here, with a KV cache"
     )
-    text: Location = Field("bundled:prompts", description="The prompts, for endpoint and sampler")
+    text: Location = Field("bundled:prompts", description="The prompts or conversations, for endpoint and sampler")
     samples: Count = Field(2, description="Rollouts for each prompt")
     new_tokens: Count = Field(64, description="Tokens in a rollout, unless the model ends sooner")
     seed: int = Field(0, ge=0, lt=2**31, description="Of the sampling")

@@ -1,7 +1,8 @@
-import shlex
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from precision_lab.report.numbers import count_of
 from precision_lab.runs.store import CONFIG, ROLLOUTS
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.candidates import Opened, open_candidates
+from precision_lab.studies.commands import next_step
 from precision_lab.studies.engine_mismatch import findings
 from precision_lab.studies.engine_mismatch.collecting import generate, kept_in, open_prompts, open_saved
 from precision_lab.studies.engine_mismatch.keys import Config
@@ -47,10 +49,8 @@ def run(config: Config, context: Context) -> Outcome:
         return _measure(config, halved, inputs, programs, candidates, rollouts)
     except BaseException as error:
         if file.exists():
-            command = _rerun(config, context.folder.path)
-            error.add_note(
-                f"The run is unfinished. {file} keeps {count_of(len(rollouts), 'rollout')}. To score it: {command}"
-            )
+            step = _again(config, context.folder.path, "score what it has")
+            error.add_note(f"The run is unfinished. {file} keeps {count_of(len(rollouts), 'rollout')}. {step}")
         elif rollouts and not config.store_tokens:
             error.add_note("No rollout is kept, since store_tokens=false.")
         raise
@@ -85,27 +85,28 @@ def _measure(
     windows = windows_of(rollouts)
     text = describe_windows(windows, inputs.identity["text"]["name"]) | {"scored_tokens": len(logprobs)}
     identity = inputs.identity_with(**text) | describe_plan(model, windows, context.backend, logprobs.shape[1] - 1)
+    answer, step = findings.answer(config, logprobs, summary, functools.partial(_again, config, context.folder.path))
     return Outcome(
         tables=tables,
         display=findings.display(summary, tables["trainers"], config.clip),
-        findings=[
-            *findings.verdict(config, logprobs, summary, _rerun(config, context.folder.path)),
-            *doubts,
+        findings=[*answer, *doubts],
+        next_steps=[step],
+        notes=[
             *findings.details(tables["trainers"], tables["worst_tokens"], config.clip),
             *findings.omissions(rollouts, len(logprobs)),
+            findings.METHOD,
         ],
         identity=identity | ({"candidates": {each.name: each.identity() for each in candidates}} if candidates else {}),
         gate_tripped=summary.verdict[0] == config.fail_on,
     )
 
 
-def _rerun(config: Config, folder: Path) -> str:
-    """The command that scores the same rollouts again, or where they are not kept, makes them again."""
-    words = [f"exp={folder / CONFIG}"]
+def _again(config: Config, folder: Path, purpose: str, **keys: Any) -> str:
+    """A next step that scores the same rollouts, or where they are not kept, makes them again."""
     if config.store_tokens and not config.rollouts:
-        unset = config.changed(["endpoint", "sampler", "max_tokens"])
-        words += [*(f"{key}=null" for key in unset), f"rollouts={folder / ROLLOUTS}"]
-    return f"python -m precision_lab run {shlex.join(words)}"
+        unset = dict.fromkeys(config.changed(["endpoint", "sampler", "max_tokens"]))
+        keys = {**unset, "rollouts": str(folder / ROLLOUTS), **keys}
+    return next_step(purpose, str(folder / CONFIG), **keys)
 
 
 def _worst_tokens(logprobs: pd.DataFrame, rollouts: Sequence[Rollout], tokenizer: Tokenizer | None) -> pd.DataFrame:

@@ -1,3 +1,5 @@
+import itertools
+import math
 from typing import Any
 
 import pandas as pd
@@ -5,6 +7,10 @@ import pandas as pd
 from precision_lab.analysis.ranking import worst
 from precision_lab.report.numbers import scientific
 from precision_lab.report.tables import Cells, by_column
+from precision_lab.studies.commands import next_step
+from precision_lab.studies.greedy_divergence.keys import Config
+
+_CLOSE = math.log(2)  # a margin in logits, within which the runner-up is at least half as likely as the best token
 
 
 def display(summary: pd.DataFrame, pairs: pd.DataFrame) -> pd.DataFrame:
@@ -16,14 +22,27 @@ def display(summary: pd.DataFrame, pairs: pd.DataFrame) -> pd.DataFrame:
 
 
 def findings(summary: pd.DataFrame, continuations: pd.DataFrame) -> list[str]:
+    """What each regime does to the text, and then why."""
     reference, *rows = summary.itertuples()
     if reference.nonfinite_prompts:
         return [f"{_non_finite(reference)} With no reference there, the fault is in the checkpoint."]
-    sentences = [_about(row, continuations[continuations.regime == row.regime]) for row in rows]
-    sentences += [_with_itself(row) for row in rows if not row.nonfinite_prompts]
-    if any(row.identical == row.prompts for row in rows):
-        sentences.append("The same text does not mean the same distributions: kl_vs_fp32 measures those.")
-    return sentences
+    parted = [row for row in rows if row.identical < row.prompts and not row.nonfinite_prompts]
+    return [*(_verdict(row, continuations[continuations.regime == row.regime]) for row in rows), *map(_cause, parted)]
+
+
+def next_steps(summary: pd.DataFrame, config: Config) -> list[str]:
+    """They leave the text behind, since prompts hold nothing to score."""
+    if summary.nonfinite_prompts[0]:
+        return [next_step("look for weights that are not finite", "checkpoint_audit", model=config.model)]
+    is_faulty = (summary.nonfinite_prompts > 0) | (summary.margin_fp32_max > _CLOSE)
+    if faulty := list(itertools.compress(config.regimes, is_faulty)):
+        return [next_step("find the operation at fault", "activation_audit", model=config.model, regimes=faulty)]
+    purpose = "measure the distributions, which can differ where the text does not"
+    return [next_step(purpose, "kl_vs_fp32", model=config.model, regimes=config.regimes[1:] or "bf16")]
+
+
+def notes(summary: pd.DataFrame) -> list[str]:
+    return [_with_itself(row) for row in summary[1:].itertuples() if not row.nonfinite_prompts]
 
 
 def _column(row: Any) -> Cells:
@@ -50,18 +69,24 @@ def _non_finite(row: Any) -> str:
     return f"{row.regime} gives non-finite logits for {row.nonfinite_prompts:,} of {row.prompts:,} prompts."
 
 
-def _about(row: Any, continuations: pd.DataFrame) -> str:
+def _verdict(row: Any, continuations: pd.DataFrame) -> str:
     if row.nonfinite_prompts:
         return _non_finite(row)
     if row.identical == row.prompts:
         return f"{row.regime} continues every prompt exactly as fp32 does."
     first = worst(parted := continuations[~continuations.identical], -parted.first_divergence).iloc[0]
-    tie = f", which {row.regime} rounds to a tie" if first.margin == 0 else ""
+    tie = ", where its two best tokens round to a tie" if first.margin == 0 else ""
     return (
-        f"{row.regime} parts from fp32 on {row.prompts - row.identical:,} of {row.prompts:,} prompts, first at step "
-        f"{first.first_divergence} of document {first.document}. There fp32's margin is "
-        f"{scientific(first.margin_fp32)} logits{tie}."
+        f"{row.regime} changes the text of {row.prompts - row.identical:,} of {row.prompts:,} prompts, first at step "
+        f"{first.first_divergence} of document {first.document}{tie}."
     )
+
+
+def _cause(row: Any) -> str:
+    lead = f"{scientific(row.margin_fp32_max)} logits"
+    if row.margin_fp32_max <= _CLOSE:
+        return f"The cause is close calls: where {row.regime} parts from fp32, fp32's token leads by {lead} at most."
+    return f"The cause is more than close calls: {row.regime} passes over a token that leads by {lead} in fp32."
 
 
 def _with_itself(row: Any) -> str:

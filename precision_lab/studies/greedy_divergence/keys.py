@@ -7,7 +7,10 @@ from precision_lab.studies.keys import Distinct, ListOf, Location, ModelOnTextCo
 
 
 class Config(ModelOnTextConfig, PlannedConfig):
-    text: Location = Field("bundled:prompts", description="The prompts: each document's `prompt`, or else its text")
+    text: Location = Field(
+        "bundled:prompts",
+        description="The prompts: conversations up to the assistant's last turn, or each `prompt`, or else the text",
+    )
     new_tokens: Count = Field(32, description="Tokens to generate for each prompt, unless the model ends sooner")
     batch_sizes: Annotated[ListOf[Count], Distinct] = Field(
         (4, 1), description="The first generates; each other decodes the same tokens again, and is compared with it"

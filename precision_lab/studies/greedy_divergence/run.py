@@ -10,7 +10,7 @@ from precision_lab.evaluation.programs import Programs
 from precision_lab.models.config import DecoderConfig
 from precision_lab.models.pretrained import GENERATION_CONFIG, Pretrained
 from precision_lab.studies.base import Context, Outcome
-from precision_lab.studies.greedy_divergence.findings import display, findings
+from precision_lab.studies.greedy_divergence.findings import display, findings, next_steps, notes
 from precision_lab.studies.greedy_divergence.keys import Config
 from precision_lab.studies.inputs import Inputs, open_inputs
 
@@ -39,7 +39,9 @@ def run(config: Config, context: Context) -> Outcome:
     return Outcome(
         tables={"summary": summary, "continuations": table, "pairs": pairs, "mismatch": mismatch},
         display=display(summary, pairs),
-        findings=[*_doubts(pretrained), *findings(summary, table)],
+        findings=findings(summary, table),
+        next_steps=next_steps(summary, config),
+        notes=[*_doubts(pretrained), *notes(summary)],
         identity=inputs.identity_with(scored_tokens=None) | {"end_tokens": pretrained.end_tokens()},
     )
 

@@ -5,6 +5,7 @@ import json
 import httpx
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 import precision_lab as pl
 from tests.conftest import FIXTURES
@@ -49,14 +50,20 @@ def measure(model, tmp_path):
 def judged(run):
     """The verdict, and the engine's error over the largest other. That tips at 2, and no test may come near it."""
     engine, *others = run.summary.logprob_rmse
-    assert run.summary.tokens[0] > 400
+    assert run.summary.tokens[0] > 300
     return run.summary.verdict[0], engine / max(others)
 
 
-def test_an_f16_file_is_explained(measure, wide):
+def test_an_f16_file_is_explained(measure, model, wide):
     with llama_server(wide) as url:
-        verdict, ratio = judged(measure(endpoint=url))
+        verdict, ratio = judged(run := measure(endpoint=url))
+        texts = [httpx.post(f"{url}/apply-template", json={"messages": each}, trust_env=False) for each in ASKED]
     assert verdict == "explained" and 0.4 < ratio < 1.6
+    # The prompts were the conversations, as the server's own Jinja writes them.
+    rows = list(map(json.loads, (run.path / "rollouts.jsonl").read_text().splitlines()))
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    for row, text in zip(rows, texts, strict=False):
+        assert row["prompt_token_ids"] == tokenizer.encode(text.json()["prompt"], add_special_tokens=False).ids
 
 
 @pytest.mark.parametrize("fault", ["--rope-freq-base 630", "-ctk q8_0 -ctv q8_0"])
