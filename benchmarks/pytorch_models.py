@@ -37,12 +37,15 @@ def text_encoder():
 
 
 def whisper():
+    """On two seconds of sound, and not the thirty that it pads to: a CPU's 16-bit products are slow."""
     name, time = "openai/whisper-tiny", np.arange(32000) / 16000
     chirp = np.sin(2 * np.pi * 300 * time * (1 + time)) * np.sin(5 * time)
     features = transformers.WhisperFeatureExtractor()(chirp, sampling_rate=16000, return_tensors="pt").input_features
     tokens = torch.tensor([[50258, 50259, 50359, 50363, 440, 1848, 295, 257]])
     model = load(name, transformers.WhisperForConditionalGeneration)
-    return model, {"input_features": features, "decoder_input_ids": tokens, "use_cache": False}
+    encoder, model.config.max_source_positions = model.model.encoder, 100
+    encoder.embed_positions = torch.nn.Embedding.from_pretrained(encoder.embed_positions.weight[:100])
+    return model, {"input_features": features[..., :200], "decoder_input_ids": tokens, "use_cache": False}
 
 
 def unet():
@@ -98,16 +101,21 @@ def relative_error(found, expected):
     return np.sqrt(sum(((x - y) ** 2).sum() for x, y in pairs) / sum((y**2).sum() for _, y in pairs))
 
 
-def distances(model, inputs):
+def bridged(model, inputs):
+    """The first output as a function of the parameters, and those."""
+    fn, params = pl.from_torch(first_output, model, **inputs)
+    return lambda params: fn(params, **inputs), params
+
+
+def distances(model, inputs, fn, params):
     """From PyTorch in FP32: of the first output, and of the gradient of a random projection of it."""
     expected = first_output(model, **inputs)
     cotangent = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     theirs = torch.autograd.grad(expected, list(trained.values()), cotangent, materialize_grads=True)
-    fn, params = pl.from_torch(first_output, model, **inputs)
 
     def forward_and_back(params):
-        found, back = jax.vjp(lambda params: fn(params, **inputs), params)
+        found, back = jax.vjp(fn, params)
         return found, *back(cotangent.numpy())
 
     found, ours = pl.jit(forward_and_back)(params)
@@ -115,9 +123,9 @@ def distances(model, inputs):
 
 
 @torch.no_grad()
-def errors(model, inputs):
+def errors(model, inputs, fn, params):
     """For each fused preset, its relative error and that of the module in that dtype."""
-    table = pl.compare(first_output, model, **inputs, regimes=list(DTYPES), logits=False).set_index("regime")
+    table = pl.compare(fn, params, regimes=list(DTYPES), logits=False).set_index("regime")
     expected, pairs = first_output(model, **inputs), {}
     for regime, dtype in DTYPES.items():
         data = {
@@ -131,13 +139,12 @@ def errors(model, inputs):
 
 
 @torch.no_grad()
-def kl_of_fix(model, inputs, base, budget=0.01):
-    """The fix, the module that it gives, and the mean KL: of `base`, predicted for the fix, and really had."""
-    fix = pl.find_policy(first_output, model, **inputs, base=base, kl_budget=budget, logits=True)
-    table = pl.compare(first_output, model, **inputs, regimes=[base, fix], logits=True)
+def kl_of_fix(model, inputs, fix):
+    """The module that `fix` gives, and the mean KL: without the fix, predicted with it, and really had."""
+    table = pl.compare(first_output, model, **inputs, regimes=["fp16_fused", fix], logits=True)
     fixed = pl.apply_to_torch(model, fix, **inputs)
     p, q = (each(**inputs).logits.double().log_softmax(-1) for each in (model, fixed))
-    return fix, fixed, [*table.kl_mean[1:], float((p.exp() * (p - q)).sum(-1).mean())]
+    return fixed, [*table.kl_mean[1:], float((p.exp() * (p - q)).sum(-1).mean())]
 
 
 def main(names):
@@ -145,11 +152,13 @@ def main(names):
         torch.manual_seed(0)
         model, inputs = (MODELS | LANGUAGE_MODELS)[name]()
         if name in MODELS:
-            print(name, "output {:.1e}, gradients {:.1e}".format(*distances(model.eval(), inputs)), flush=True)
-            for regime, pair in errors(model, inputs).items():
+            both = model.eval(), inputs, *bridged(model, inputs)
+            print(name, "output {:.1e}, gradients {:.1e}".format(*distances(*both)), flush=True)
+            for regime, pair in errors(*both).items():
                 print("  {}: {:.2e} predicted, {:.2e} in PyTorch".format(regime, *pair), flush=True)
             continue
-        fix, fixed, kl = kl_of_fix(model, inputs, "fp16_fused")
+        fix = pl.find_policy(first_output, model, **inputs, base="fp16_fused", logits=True)
+        fixed, kl = kl_of_fix(model, inputs, fix)
         narrow = sum(p.numel() for p in fixed.parameters() if p.itemsize == 2) / fixed.num_parameters()
         print(name, f"[{'; '.join(map(str, fix.rules))}], {narrow:.1%} of the weights in 16 bits")
         print("  KL {:.2e} without the fix; with it {:.2e} predicted, {:.2e} in PyTorch".format(*kl), flush=True)

@@ -17,6 +17,7 @@ from precision_lab.transforms.autocast import as_output, call_stored, walker_for
 from precision_lab.transforms.modules import dotted, with_scoped_modules
 from precision_lab.transforms.probes import Probe, Trace
 from precision_lab.transforms.state import named_floats, with_updates
+from precision_lab.transforms.twins import uncast
 from precision_lab.transforms.walker import Interceptor, Piecewise, split_arrays
 
 
@@ -30,6 +31,7 @@ class Call:
     as_written: bool
     execute: Piecewise = dataclasses.field(default_factory=Piecewise)
     in_dtype: Callable[[Any], "Call"] | None = None  # for a function that is bound to the dtypes it was exported in
+    ignores_casts: bool = False  # its own to narrow types, under any regime
 
     @classmethod
     def of(
@@ -84,6 +86,7 @@ class Call:
 
     def _evaluate(self, regime: Regime, arrays: Sequence[Any], interceptors: Sequence[Interceptor | None]) -> Any:
         walker = dataclasses.replace(walker_for(regime), as_written=self.as_written, undoes_casts=True)
+        walker = walker.through(uncast(regime) if self.ignores_casts else None)
         with np.errstate(over="ignore"):  # JAX casts constants in NumPy, and an overflow is the audit's to report
             results = call_stored(walker.through(*interceptors), regime, self.fn, self.rebuild(arrays), {})
         return as_output(results, regime)

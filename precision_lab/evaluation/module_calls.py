@@ -3,35 +3,42 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
-from precision_lab.analysis.outputs import Distance, Outputs, Reading
+from precision_lab.analysis.outputs import Distance, Outputs, Reading, vanishing
 from precision_lab.errors import InputError
 from precision_lab.evaluation.calls import Call, named
 from precision_lab.models.pytorch import is_module, require_torch
+from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.presets import get_regime
 from precision_lab.transforms.twins import absorbing_masks, uncast
 
 if TYPE_CHECKING:
-    from precision_lab.models.pytorch.bridge import Invocation, ModuleFunction
+    from precision_lab.models.pytorch.bridge import ModuleFunction
+    from precision_lab.models.pytorch.invocation import Invocation
 
-_TOLERANCE = 1e-4  # or ten times FP32's own distance from FP64, where that is more
+# Each gives way to ten times FP32's own distance from FP64, where that is more.
+_TOLERANCE = 1e-4
+_GRADIENT_TOLERANCE = 0.02  # for each parameter. One ReLU whose input rounds to the other side of zero moves it
 
 
 def invocation_of(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Invocation | None":
     """The call, if `fn` is a PyTorch module or one of its methods, or a function whose first argument is a module."""
+    call: Callable[..., Any]
     if is_module(fn):
         call, module = operator.call, fn
     elif is_module(module := getattr(fn, "__self__", None)):
-        call = functools.partial(_call_method, fn.__name__)
+        is_forward = fn.__name__ in ("forward", "_wrapped_call_impl")
+        call = operator.call if is_forward else functools.partial(_call_method, fn.__name__)
     elif args and is_module(args[0]):
         call, module, args = fn, args[0], args[1:]
     else:
         return None
-    from precision_lab.models.pytorch.bridge import Invocation
+    from precision_lab.models.pytorch.invocation import Invocation
 
     return Invocation(call, module, tuple(args), dict(kwargs))
 
@@ -44,7 +51,7 @@ def required_invocation(what: str, fn: Any, args: Sequence[Any], kwargs: Mapping
 
 
 def _call_method(name: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return module(*args, **kwargs) if name == "forward" else getattr(module, name)(*args, **kwargs)
+    return getattr(module, name)(*args, **kwargs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +68,43 @@ class Bridged:
         twin = invocation.copied(np.float32)
         fn, call = _exported(twin)
         call = dataclasses.replace(call, in_dtype=functools.cache(functools.partial(_as_written, invocation)))
-        return cls(invocation, fn, call, _held_against(named(twin.outputs()), call))
+        distance, agrees = _held_against(named(twin.outputs()), call, _TOLERANCE)
+        if not agrees:
+            raise InputError(
+                f"The module's exported graph does not give PyTorch's own FP32 output, so nothing was measured. "
+                f"{distance.statement}. Look for a step that is random, that breaks ties, that needs 64-bit numbers "
+                "or that differs under torch.export, and pass a submodule that leaves it out."
+            )
+        return cls(invocation, fn, call, distance.error)
 
     def as_written(self) -> Call:
         """In the dtypes that the module and its inputs have."""
-        return _as_written(self.invocation, None) if self.invocation.is_narrow else self.call
+        return _as_written(self.invocation, None) if self.invocation.narrow_dtypes else self.call
+
+    def as_loss(self) -> tuple[Callable[..., Any], Any, Sequence[Any]]:
+        """The loss, the parameters that are trained, and its other arguments. Its gradients are PyTorch's."""
+
+        def loss(trained: Any, frozen: Any, *arrays: Any) -> Any:
+            return _loss_in(self.fn.on_arrays(trained | frozen, *arrays))
+
+        # A module that was frozen whole, for inference, is asked about as if it were trained.
+        trained = {path: x for path, x in self.fn.params.items() if path not in self.fn.frozen} or self.fn.params
+        others = [{path: x for path, x in self.fn.params.items() if path not in trained}, *self.fn.arrays]
+        result = jax.eval_shape(loss, trained, *others)
+        if trained and getattr(result, "shape", None) == () and is_float(result):  # anything else is no loss
+            expected = named(self.invocation.copied(np.float32).gradients(_loss_in, trained))
+            distance, agrees = _held_against(expected, Call.of(jax.grad(loss), [trained, *others]), _GRADIENT_TOLERANCE)
+            if not agrees:
+                raise InputError(
+                    f"The module's exported graph does not give PyTorch's own gradients, so nothing was measured. "
+                    f"{distance.statement.replace('output', 'the gradient of')}. Export drops backward hooks and "
+                    "an autograd.Function's backward. Write that with .detach(), as in x + (f(x) - x).detach()."
+                )
+        return loss, trained, others
+
+
+def _loss_in(result: Any) -> Any:
+    return result.get("loss") if isinstance(result, dict) else result
 
 
 def _exported(invocation: "Invocation", *, as_written: bool = False) -> tuple["ModuleFunction", Call]:
@@ -79,24 +118,20 @@ def _as_written(invocation: "Invocation", dtype: Any) -> Call:
     return _exported(invocation.copied(dtype), as_written=True)[1]
 
 
-def _held_against(expected: Outputs, call: Call) -> float:
+def _held_against(expected: Outputs, call: Call, tolerance: float) -> tuple[Distance, bool]:
+    """How far `call` is from PyTorch's results in FP32, and whether rounding explains that."""
     fp64, found = get_regime("fp64"), call.outputs(get_regime("fp32"))
-    distance = _distance(expected, found)
-    if not distance.error <= _TOLERANCE:
-        floor = _distance(call.outputs(fp64, uncast(fp64), absorbing_masks), found)
-        if not distance.error <= 10 * floor.error:
-            raise InputError(
-                f"The module's exported graph does not give PyTorch's own FP32 output, so nothing was measured. "
-                f"{distance.statement}. Look for a step that is random, that breaks ties, that needs 64-bit numbers "
-                "or that differs under torch.export, and pass a submodule that leaves it out."
-            )
-    return distance.error
+    if (distance := _distance(expected, found)).error <= tolerance:
+        return distance, True
+    exact = call.outputs(fp64, uncast(fp64), absorbing_masks)
+    distance, floor = (_distance(each, found, vanishing(found, exact)) for each in (expected, exact))
+    return distance, distance.error <= max(tolerance, 10 * floor.error)
 
 
-def _distance(expected: Outputs, found: Outputs) -> Distance:
+def _distance(expected: Outputs, found: Outputs, only_noise: Collection[str] = ()) -> Distance:
     """A NaN that both have is no difference between them."""
     shared = {path: np.isnan(y) & np.isnan(found[path]) for path, y in expected.items()}
     sides = [
         {path: np.where(shared[path], y.dtype.type(0), y) for path, y in side.items()} for side in (expected, found)
     ]
-    return Reading(logits=False).distance(*sides)
+    return Reading(logits=False, vanishing=only_noise).distance(*sides)

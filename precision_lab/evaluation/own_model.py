@@ -1,7 +1,7 @@
 """Whatever a caller hands over, as one JAX function with positional arguments."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -38,21 +38,12 @@ class Model:
         if not self.bridged or not as_written:
             return self._call(as_written=as_written, stateful=twin is None), other
         call = self.bridged.as_written()
-        return call, other or (None if call is self.bridged.call else self.bridged.call)
+        return call, other or (None if call is self.bridged.call else replace(self.bridged.call, ignores_casts=True))
 
     def as_loss(self) -> tuple[Callable[..., Any], Any, Sequence[Any]]:
         """The function, the parameters that are trained, and its other arguments."""
         params, *args = self.args or [None]
-        if not self.bridged:
-            return self.fn, params, args
-
-        def loss(trained: Any, frozen: Any, *arrays: Any) -> Any:
-            result = self.fn(trained | frozen, *arrays)
-            return result.get("loss") if isinstance(result, dict) else result
-
-        # A module that was frozen whole, for inference, is asked about as if it were trained.
-        trained = {path: x for path, x in params.items() if path not in self.bridged.fn.frozen} or params
-        return loss, trained, [{path: x for path, x in params.items() if path not in trained}, *args]
+        return self.bridged.as_loss() if self.bridged else (self.fn, params, args)
 
     def _call(self, **options: bool) -> Call:
         return self.bridged.call if self.bridged else Call.of(self.fn, self.args, **options)

@@ -7,6 +7,7 @@ with the operands of those calls cast. So it takes any shape, and keeps its clas
 import collections
 import dataclasses
 import functools
+import operator
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,10 +16,10 @@ import torch
 
 from precision_lab.errors import InputError
 from precision_lab.models.pytorch.aten import operation_for
-from precision_lab.models.pytorch.bridge import Invocation
 from precision_lab.models.pytorch.call_sites import Intercepting, annotating
 from precision_lab.models.pytorch.exporting import copy_of
 from precision_lab.models.pytorch.graph import Graph, Node
+from precision_lab.models.pytorch.invocation import Invocation
 from precision_lab.models.pytorch.roles import sites_of
 from precision_lab.models.pytorch.tensors import map_tensors, tensors_in
 from precision_lab.numerics.conversion import IEEE
@@ -30,16 +31,21 @@ from precision_lab.numerics.sites import Site, fold_layers
 
 Place = tuple[str, str]  # a module's first path, and a call site
 _MAY_TAKE_MASKS = ("add", "add_", "scaled_dot_product_attention", "masked_fill", "masked_fill_", "where", "baddbmm")
-_CASTS = ("to", "type", "type_as")
+_CASTS = ("to", "type", "type_as", "half", "bfloat16")
 
 _running = threading.local()
 
 
 def in_regime(invocation: Invocation, regime: Regime) -> tuple[torch.nn.Module, list[str]]:
     """A copy of the module that computes in `regime`, and a sentence for what PyTorch cannot do as it is told."""
+    if invocation.call is not operator.call:
+        raise InputError(
+            "apply_to_torch takes the module itself, as in apply_to_torch(module, fix, *tensors). "
+            "For a method or a function, pass a module whose forward calls it."
+        )
     _check_expressible(regime)
     module = invocation.module
-    graph = dataclasses.replace(invocation.copied(FP32.dtype), call=annotating(invocation.call)).exported()
+    graph = dataclasses.replace(invocation, call=annotating(invocation.call)).copied(FP32.dtype).exported()
     first_paths = {id(part): path for path, part in module.named_modules()}
     paths = {path: first_paths[id(part)] for path, part in module.named_modules(remove_duplicate=False)}
     nodes = _governed(graph)
@@ -63,6 +69,8 @@ def in_regime(invocation: Invocation, regime: Regime) -> tuple[torch.nn.Module, 
     for path, part in twin.named_modules():
         part.register_forward_pre_hook(functools.partial(caster.enter, path), prepend=True)
         part.register_forward_hook(functools.partial(caster.leave, path), always_call=True)
+        if isinstance(part, torch.nn.RNNBase):
+            part.register_forward_pre_hook(_as_its_weights, with_kwargs=True, prepend=True)
     return twin, _about_unmet(regime, sites, formats)
 
 
@@ -175,10 +183,21 @@ class _Caster:
         return result
 
 
-def _cast(dtype: torch.dtype, x: torch.Tensor, *, may_be_mask: bool) -> torch.Tensor:
+def _as_its_weights(layer: torch.nn.RNNBase, args: Any, kwargs: Any) -> Any:
+    """A recurrent layer checks its input's dtype before it makes any call that could cast it."""
+    with torch._C.DisableTorchFunction():
+        return map_tensors(functools.partial(_cast, layer.weight_ih_l0.dtype), (args, kwargs))
+
+
+def _cast(dtype: torch.dtype, x: torch.Tensor, *, may_be_mask: bool = False) -> torch.Tensor:
+    """A mask that was filled with the limit of one dtype gets that of the other."""
+    if not x.is_floating_point() or x.dtype == dtype:
+        return x
     if may_be_mask and x.dtype == torch.float32 and dtype.itemsize < 4:
         x = torch.where(is_limit(x), _limit_of(dtype, x), x)
-    return x.to(dtype) if x.is_floating_point() else x
+    elif may_be_mask and x.dtype == torch.float16:
+        return x.to(dtype).masked_fill(x == torch.finfo(x.dtype).min, torch.finfo(dtype).min)
+    return x.to(dtype)
 
 
 def _limit_of(dtype: torch.dtype, limit: Any) -> Any:

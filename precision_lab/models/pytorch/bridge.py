@@ -1,9 +1,7 @@
 """A call of a PyTorch module, as a pure JAX function with its arguments."""
 
-import copy
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,62 +9,9 @@ import numpy as np
 import torch
 
 from precision_lab.errors import InputError
-from precision_lab.models.pytorch.exporting import copy_of, export, first_line
-from precision_lab.models.pytorch.graph import Graph, fill, run
-from precision_lab.models.pytorch.tensors import as_plain, leaves_of, map_tensors, tensors_in, to_numpy
-
-
-@dataclasses.dataclass(frozen=True)
-class Invocation:
-    """`call(module, *args, **kwargs)`. Only copies of them are ever run."""
-
-    call: Callable[..., Any]
-    module: torch.nn.Module
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-
-    @property
-    def is_narrow(self) -> bool:
-        tensors = [*self.module.parameters(), *tensors_in((self.args, self.kwargs))]
-        return any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors)
-
-    def copied(self, dtype: Any = None) -> "Invocation":
-        """On the CPU, with its floats in `dtype` if there is one. As when a model is loaded in 16 bits, a buffer
-        that is not part of the saved state is not narrowed."""
-        saved = {id(tensor) for tensor in self.module.state_dict(keep_vars=True).values()}
-        derived = {buffer.data_ptr() for buffer in self.module.buffers() if id(buffer) not in saved}
-
-        def convert(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-                raise InputError(f"{type(self.module).__name__} has tensors with no values yet. Load or run it first.")
-            wanted = getattr(torch, np.dtype(dtype).name) if dtype and tensor.is_floating_point() else tensor.dtype
-            stays = tensor.data_ptr() in derived and wanted.itemsize < 4
-            return tensor.detach().to("cpu", tensor.dtype if stays else wanted, copy=True)
-
-        args, kwargs = map_tensors(convert, (self.args, self.kwargs))
-        return Invocation(self.call, copy_of(self.module, convert), args, kwargs)
-
-    def exported(self) -> Graph:
-        try:
-            return export(self.module, *self._inputs(), self.call)
-        except InputError as error:
-            if error.__cause__:  # the module may not take these inputs at all, which is the better thing to say
-                self.outputs()
-            raise
-
-    def outputs(self) -> Any:
-        """PyTorch's own, in plain containers."""
-        args, kwargs = self._inputs()
-        try:
-            # Any function mode, as the device's is, turns off nn.TransformerEncoder's path that skips padding.
-            with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
-                return jax.tree.map(to_numpy, as_plain(self.call(self.module, *args, **kwargs)))
-        except Exception as error:
-            name = type(self.module).__name__
-            raise InputError(f"{name} fails on these inputs in PyTorch itself: {first_line(error)}") from error
-
-    def _inputs(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        return copy.deepcopy((self.args, self.kwargs))  # a module may write to them, as to a KV cache
+from precision_lab.models.pytorch.graph import fill, run
+from precision_lab.models.pytorch.invocation import Invocation
+from precision_lab.models.pytorch.tensors import leaves_of, to_numpy
 
 
 class ModuleFunction:

@@ -5,11 +5,7 @@ import copy
 import dataclasses
 import operator
 import re
-import textwrap
-import traceback
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,6 +15,8 @@ from torch._decomp import decomposition_table
 from precision_lab.errors import InputError
 from precision_lab.models.pytorch.aten import operation_for
 from precision_lab.models.pytorch.graph import Graph, Node, Ref, refusal
+from precision_lab.models.pytorch.refusals import first_line, not_exported
+from precision_lab.models.pytorch.regions import keep_regions, refusing_absent_devices
 from precision_lab.models.pytorch.roles import with_roles
 from precision_lab.models.pytorch.tensors import as_plain, dtype_of, map_tensors, spec_of, tensors_in
 
@@ -38,7 +36,10 @@ class Flat(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> Any:
         (call, *inputs), given = self.template(), iter(tensors)
         args, kwargs = map_tensors(lambda _: next(given), inputs)
-        return as_plain(call(self.module, *args, **kwargs))
+        try:
+            return as_plain(call(self.module, *args, **kwargs))
+        except Exception as error:  # on its own errors, export would print the whole graph so far
+            raise not_exported(self.module, error) from error
 
 
 def export(
@@ -49,15 +50,16 @@ def export(
 ) -> Graph:
     """The graph of `call(module, *args, **kwargs)` at these shapes. No value is read, so the meta device will do."""
     flat = Flat(module, args, kwargs or {}, call)
-    tensors = [
-        tensor.detach().clone() for tensor in tensors_in((args, kwargs))
-    ]  # one that is given twice is two inputs
+    tensors = [x.detach().clone() for x in tensors_in((args, kwargs))]  # one that is given twice is two inputs
     try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        with refusing_absent_devices(), torch.random.fork_rng(devices=[]):
             program = torch.export.export(flat, tuple(tensors), strict=False)
+            keep_regions(program)
             program = program.run_decompositions(_decompositions())
+    except InputError:
+        raise
     except Exception as error:
-        raise _not_exported(module, error) from error
+        raise not_exported(module, error) from error
     leaves = {path: leaf for path, leaf in module.named_modules(remove_duplicate=False) if not any(leaf.children())}
     classes = {path: [cls.__name__ for cls in type(leaf).__mro__] for path, leaf in leaves.items()}
     head = getattr(module, "get_output_embeddings", lambda: None)()
@@ -72,7 +74,13 @@ def copy_of(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Ten
         for tensor in tensors_in(vars(part)):
             if id(tensor) not in twins:
                 twins[id(tensor)] = convert(tensor.detach()).clone()
-    return copy.deepcopy(module, twins)
+    try:
+        return copy.deepcopy(module, twins)
+    except Exception as error:
+        raise InputError(
+            f"Only a copy of {type(module).__name__} is ever run, and copy.deepcopy fails on it: {first_line(error)} "
+            "Delete that attribute, or pass a submodule that does not hold it."
+        ) from error
 
 
 def _decompositions() -> dict[Any, Any]:
@@ -154,22 +162,3 @@ def _node(call: torch.fx.Node, refer: Callable[[str], Ref], kernel: str) -> Node
             node, origin, is_random=bool(re.search("dropout|rand|bernoulli|normal|uniform", origin + node.op))
         )
     return dataclasses.replace(node, result=jax.tree.map(spec_of, result))
-
-
-def _not_exported(module: torch.nn.Module, error: Exception) -> InputError:
-    """Names the innermost module that was running, and its line."""
-    paths, place = {id(part): path for path, part in module.named_modules()}, ""
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if id(part := frame.f_locals.get("self")) in paths and frame.f_code.co_name == "forward":
-            where = f"the module {paths[id(part)]}" if paths[id(part)] else "the top module"
-            place = f" It stopped in {where}, at {Path(frame.f_code.co_filename).name}:{line}."
-    way_out = "Call eval() on it, take" if module.training else "Take"
-    return InputError(
-        f"torch.export cannot trace {type(module).__name__}: {first_line(error)}{place} {way_out} out any branch or "
-        "loop that depends on a tensor's values (torch.where does not), or pass a submodule that has none."
-    )
-
-
-def first_line(error: Exception) -> str:
-    line = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-    return textwrap.shorten(line, 240).removesuffix(".") + "."

@@ -1,4 +1,5 @@
 import importlib
+import logging
 
 import pytest
 
@@ -7,6 +8,9 @@ import pytest
 def torch():
     torch = importlib.import_module("torch")
     torch.manual_seed(0)
+    # pytest gives a handler to each logger that does not propagate, and export would then log all that it does.
+    trace = logging.getLogger("torch.__trace")
+    trace.propagate, trace.handlers = True, []
     return torch
 
 

@@ -18,9 +18,8 @@ def regime(*rules, base="fp16_fused"):
 def test_a_fix_runs_in_pytorch_as_predicted(torch, modules):
     model, inputs = modules.neox()
     assert not copy.deepcopy(model).half()(**inputs).logits.isfinite().all()
-    _, fixed, (before, predicted, real) = importlib.import_module("benchmarks.pytorch_models").kl_of_fix(
-        model, inputs, "fp16_fused"
-    )
+    fix, measures = regime({"role": "scores", "format": "fp32"}), importlib.import_module("benchmarks.pytorch_models")
+    fixed, (before, predicted, real) = measures.kl_of_fix(model, inputs, fix)
     assert not before < 1
     assert predicted / 2 < real < predicted * 2
     assert fixed.gpt_neox.layers[0].mlp.dense_4h_to_h.weight.dtype == torch.float16
@@ -64,6 +63,12 @@ def test_a_residual_stream_stays_wide_through_writes_in_place_and_the_models_own
     assert pl.apply_to_torch(model, regime({"role": "residual", "format": "fp32"}), x)(x).item() == 120000
 
 
+def test_a_recurrent_layer_takes_fp32_input(torch):
+    model, x = torch.nn.LSTM(4, 4), torch.randn(5, 2, 4)
+    expected, _ = copy.deepcopy(model).bfloat16()(x.bfloat16())
+    assert torch.equal(pl.apply_to_torch(model, "bf16_fused", x)(x)[0], expected.float())
+
+
 def test_an_error_leaves_pytorch_as_it_was(torch):
     fixed = pl.apply_to_torch(torch.nn.Sequential(torch.nn.Linear(2, 2)), "bf16", torch.ones(2))
     with pytest.raises(RuntimeError):
@@ -85,3 +90,5 @@ def test_what_pytorch_cannot_express_is_said(torch, modules):
     ]:
         with pytest.raises(pl.InputError, match=message):
             pl.apply_to_torch(model, spec, x)
+    with pytest.raises(pl.InputError, match="takes the module itself"):
+        pl.apply_to_torch(lambda model, x: model(x), "fp16", model, x)

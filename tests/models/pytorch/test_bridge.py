@@ -1,6 +1,8 @@
 """PyTorch modules in the public functions."""
 
 import copy
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -104,18 +106,15 @@ def test_as_written_is_the_module_in_its_own_dtypes(modules, tokens):
 def test_underflow_is_that_of_pytorchs_gradients(torch, modules, tokens):
     model, scale = modules.Tagger().eval(), 2.0**-18
     model.mlp.up.requires_grad_(False)
-    options = {"formats": "fp16", "regimes": [], "loss_scales": [scale]}
-    own = pl.gradient_underflow(model, tokens, labels=tokens, **options)
-    given = pl.gradient_underflow(lambda model, x: model(x, labels=x).loss, model, tokens, **options)
-    assert own.equals(given)
-
+    own = pl.gradient_underflow(model, tokens, labels=tokens, formats="fp16", regimes=[], loss_scales=[scale])
     model(tokens, labels=tokens).loss.backward()
     gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
     lost = ((gradients * scale).half() == 0)[gradients != 0].double().mean().item()
     assert 0.1 < lost < 0.9
-    assert own.set_index("kind").to_zero_fraction["parameters"] == pytest.approx(lost)
+    assert own.set_index("kind").to_zero_fraction["weights"] == pytest.approx(lost)
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_recurrent_layers_take_their_options(torch):
     x = torch.randn(5, 2, 4)
     for model, state in [
@@ -127,32 +126,44 @@ def test_recurrent_layers_take_their_options(torch):
             np.testing.assert_allclose(found, expected.detach(), atol=1e-6)
 
 
-REFUSED = {
-    "lambda x: torch.linalg.det(x)": r"does not cover aten\..*det.*, in the module 1\. Write that step",
-    "lambda x: x[x > 0]": "aten.index.Tensor where .* depends on the data, in the module 1",
-    "lambda x: x if x.sum() > 0 else -x": r"cannot trace Sequential: .* in the module 1, at torch_modules.py:\d+\. Take",
-    "lambda x: x + torch.randn_like(x)": "aten.randn_like.*in the module 1. It draws random numbers",
-    "lambda x: torch.dropout(x, 0.5, True)": r"aten.dropout.*Call eval\(\)",
-    "lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1)": r"dropout.*Call eval\(\)",
-    "lambda x: x @ torch.ones(3)": "Sequential fails on these inputs in PyTorch itself: RuntimeError: size mismatch",
-    "lambda x: 'done'": "returns no tensor",
-    "lambda x: x * (1.001 if torch.compiler.is_exporting() else 1)": "not give PyTorch's own FP32 output.*is 0.001",
-}
+def test_a_stock_encoder_is_measured_on_its_padding_too(torch, modules):
+    """For inference PyTorch would take a path that returns zeros there."""
+    model, x = modules.encoder().eval(), torch.randn(2, 5, 4)
+    options = {"src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]])}
+    fn, params = pl.from_torch(model, x, **options)
+    np.testing.assert_allclose(pl.jit(lambda p: fn(p, x, **options))(params), model(x, **options).detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize(("step", "message"), REFUSED.items())
-def test_what_cannot_be_bridged_is_refused_by_name(torch, modules, step, message):
-    with pytest.raises(pl.InputError, match=message):
-        pl.compare(modules.after_a_layer(eval(step, {"torch": torch})), torch.randn(4, 4))
+def test_no_gradient_flows_through_no_grad(torch, modules):
+    model = modules.Around(lambda layer, x: torch.no_grad()(layer.forward)(x) * layer(x))
+    x = torch.randn(3, 4)
+    with torch.inference_mode():
+        fn, params = pl.from_torch(model, x)
+    found = pl.jit(jax.grad(lambda params: fn(params, x).sum()))(params)
+    model(x).sum().backward()
+    for path, parameter in model.named_parameters():
+        np.testing.assert_allclose(found[path], parameter.grad, atol=1e-5)
 
 
-def test_a_call_that_would_measure_something_else_is_refused(torch, modules, tokens):
-    model = modules.Tagger().eval()
-    with pytest.raises(pl.InputError, match="regime= is no option"):
-        pl.compare(model, tokens, regime="fp8")
-    with pytest.raises(pl.InputError, match="takes its module first"):
-        pl.compare(lambda x: model(x), tokens)
-    with pytest.raises(pl.InputError, match="no values yet"):
-        pl.compare(copy.deepcopy(model).to("meta"), tokens)
-    with pytest.raises(pl.InputError, match="must return one float"):
-        pl.gradient_underflow(model, tokens)
+def test_an_autocast_region_runs_as_written(torch, modules):
+    model, x = modules.in_autocast("cpu"), torch.randn(16, 4)
+    found = pl.compare(model, x, regimes="as_written").relative_error[1]
+    assert found == pytest.approx(relative_error(model(x), model.second(model.first(x))), rel=0.01)
+
+
+def test_a_narrow_modules_reference_has_none_of_its_casts(torch, modules):
+    """Neither those that spell out its own dtype, nor those of autocast."""
+    region, x = modules.in_autocast("cpu").step, torch.randn(16, 4)
+    model = modules.Around(lambda layer, x: region(layer, x.half()).to(torch.float16)).half()
+    wide = copy.deepcopy(model).float()
+    found = pl.compare(model, x, regimes="as_written").relative_error[1]
+    assert found == pytest.approx(relative_error(model(x), wide.second(wide.first(x))), rel=0.01)
+
+
+def test_the_manuals_example_runs(torch):
+    page = (Path(__file__).parents[3] / "docs/pytorch.md").read_text()
+    exec("\n".join(re.findall(r"^```python torch\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), names := {})
+    assert [names["found"][key] for key in ("verdict", "first_scope", "first_op")] == ["broken", "1", "exp"]
+    assert list(map(str, names["fix"].rules)) == ["1 → fp32"]
+    assert names["model"].half()(names["x"].half()).isnan().any()
+    assert names["fixed"](names["x"]).isfinite().all()

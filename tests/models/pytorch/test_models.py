@@ -11,8 +11,9 @@ pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("quick_compilation")]
 def test_outputs_gradients_and_errors_are_pytorchs(modules, kind):
     measures = importlib.import_module("benchmarks.pytorch_models")
     model, inputs = getattr(modules, kind)()
-    output, gradients = measures.distances(model, inputs)
+    fn, params = measures.bridged(model, inputs)
+    output, gradients = measures.distances(model, inputs, fn, params)
     assert output < 1e-5
     assert gradients < 1e-4
-    for predicted, real in measures.errors(model, inputs).values():
+    for predicted, real in measures.errors(model, inputs, fn, params).values():
         assert real / 2 < predicted < real * 2

@@ -86,13 +86,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("source", CASES.values(), ids=CASES)
-def test_values_and_gradients_are_pytorchs(source):
-    import torch
-
+def test_values_and_gradients_are_pytorchs(torch, source):
     from precision_lab.models.pytorch.exporting import export
 
     compute = eval(f"lambda module, x, y, i: ({source})", {"torch": torch, "F": torch.nn.functional})
-    torch.manual_seed(0)
     x, y = (torch.randn(2, 4, 6, 6, requires_grad=True) for _ in range(2))
     i = torch.tensor([[0, 3, 3], [1, 2, 0]])
     graph, expected = export(torch.nn.Module(), (x, y, i), call=compute), compute(None, x, y, i)

@@ -41,7 +41,7 @@ class Tagger(nn.Module):
 
     def encode(self, tokens):
         x = self.embed(tokens)
-        x += self.drop(self.mlp(self.norm(x)))
+        x = self.drop(self.mlp(self.norm(x))).add_(x)
         return self.statistics(x.mT).mT
 
     def forward(self, tokens, *, labels=None, temperature=4.0, **ignored):
@@ -56,6 +56,34 @@ class Step(nn.Module):
 
     def forward(self, x):
         return self.step(x)
+
+
+class Around(nn.Module):
+    """`step(layer, x)`, and then a second layer."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.first, self.second = step, nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.second(self.step(self.first, x))
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.round())
+    backward = staticmethod(lambda context, gradient: gradient)
+
+
+def in_autocast(device):
+    def step(layer, x):
+        with torch.autocast(device, torch.bfloat16):
+            return layer(x).float()
+
+    return Around(step)
+
+
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
 
 
 def after_a_layer(step):
@@ -103,7 +131,7 @@ def text_encoder():
 
 
 def vision_transformer():
-    model = from_config("Dinov2Model", image_size=12, patch_size=4, **SIZES)
+    model = from_config("Dinov2Model", image_size=16, patch_size=4, **SIZES)
     return model, {"pixel_values": torch.randn(2, 3, 16, 16)}
 
 
@@ -133,5 +161,6 @@ def neox():
     """With eager attention, whose scores overflow FP16."""
     model = from_config("GPTNeoXForCausalLM", vocab_size=40, attn_implementation="eager", **SIZES)
     with torch.no_grad():
-        model.gpt_neox.layers[0].attention.query_key_value.bias.view(2, 3, 8)[:, :2, -1] = 300
+        projection = model.gpt_neox.layers[0].attention.query_key_value
+        projection.weight.view(2, 3, 8, 16)[:, :2, -1], projection.bias.view(2, 3, 8)[:, :2, -1] = 0, 260
     return model, {"input_ids": torch.randint(40, (2, 12))}

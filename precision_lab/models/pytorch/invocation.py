@@ -1,0 +1,124 @@
+"""A call of a caller's PyTorch module, and copies of it in other dtypes."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from precision_lab.errors import InputError
+from precision_lab.models.pytorch.call_sites import Intercepting
+from precision_lab.models.pytorch.exporting import copy_of, export
+from precision_lab.models.pytorch.graph import Graph
+from precision_lab.models.pytorch.refusals import first_line
+from precision_lab.models.pytorch.tensors import as_plain, map_tensors, tensors_in, to_numpy
+
+_CASTS = {torch.Tensor.half: torch.float16, torch.Tensor.bfloat16: torch.bfloat16}
+
+
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    """`call(module, *args, **kwargs)`. Only copies of them are ever run."""
+
+    call: Callable[..., Any]
+    module: torch.nn.Module
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        held = [*self.module.parameters(), *self.module.buffers(), *tensors_in((self.args, self.kwargs))]
+        if any(torch.nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in held):
+            raise InputError(f"{self._name} has tensors with no values yet. Load or run it first.")
+        if any(isinstance(part, torch.jit.ScriptModule) for part in self.module.modules()):
+            raise InputError(f"{self._name} holds TorchScript. Pass the module as it was before torch.jit.")
+        if torch.is_autocast_enabled("cpu"):
+            raise InputError(
+                "Under torch.autocast, every regime would measure autocast. Call this outside it. To measure "
+                "autocast itself, enter it in a function `fn(module, …)`, and pass that with the regime as_written."
+            )
+
+    @property
+    def narrow_dtypes(self) -> set[torch.dtype]:
+        tensors = [*self.module.parameters(), *tensors_in((self.args, self.kwargs))]
+        return {tensor.dtype for tensor in tensors if tensor.is_floating_point() and tensor.itemsize < 4}
+
+    @torch.inference_mode(False)
+    def copied(self, dtype: Any = None) -> "Invocation":
+        """On the CPU, with its floats in `dtype` if there is one. As when a model is loaded in 16 bits, a buffer
+        that is not part of the saved state is not narrowed."""
+        saved = {id(tensor) for tensor in self.module.state_dict(keep_vars=True).values()}
+        derived = {buffer.data_ptr() for buffer in self.module.buffers() if id(buffer) not in saved}
+        wanted = dtype and getattr(torch, np.dtype(dtype).name)
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            stays = not wanted or not tensor.is_floating_point()
+            stays = stays or (tensor.data_ptr() in derived and wanted.itemsize < 4)
+            return tensor.detach().to("cpu", tensor.dtype if stays else wanted, copy=True)
+
+        args, kwargs = map_tensors(convert, (self.args, self.kwargs))
+        replaced = self.narrow_dtypes - {wanted} if wanted else ()
+        call = functools.partial(_with_dtypes_replaced, replaced, wanted, self.call) if replaced else self.call
+        return Invocation(call, copy_of(self.module, convert), args, kwargs)
+
+    @torch.inference_mode(False)
+    def exported(self) -> Graph:
+        try:
+            return export(self.module, *self._inputs(), self.call)
+        except InputError as error:
+            if error.__cause__:  # the module may not take these inputs at all, which is the better thing to say
+                self.outputs()
+            raise
+
+    def outputs(self) -> Any:
+        """PyTorch's own, in plain containers."""
+        with self._running() as run, torch.no_grad():
+            return jax.tree.map(to_numpy, run())
+
+    def gradients(self, loss_of: Callable[[Any], Any], paths: Collection[str]) -> dict[str, np.ndarray]:
+        """PyTorch's own, of `loss_of` the outputs, for the parameters at `paths`."""
+        with self._running() as run:
+            parameters = {path: self.module.get_parameter(path).requires_grad_() for path in paths}
+            gradients = torch.autograd.grad(loss_of(run()), list(parameters.values()), materialize_grads=True)
+        return {path: to_numpy(gradient.to_dense()) for path, gradient in zip(paths, gradients, strict=True)}
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[Callable[[], Any]]:
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
+            args, kwargs = self._inputs()
+            try:
+                # Any function mode, as the device's is, turns off nn.TransformerEncoder's path that skips padding.
+                with torch.device("cpu"):
+                    yield lambda: as_plain(self.call(self.module, *args, **kwargs))
+            except Exception as error:
+                raise InputError(
+                    f"{self._name} fails on these inputs in PyTorch itself: {first_line(error)}"
+                ) from error
+
+    def _inputs(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        return copy.deepcopy((self.args, self.kwargs))  # a module may write to them, as to a KV cache
+
+    @property
+    def _name(self) -> str:
+        return type(self.module).__name__
+
+
+def _with_dtypes_replaced(
+    old: Collection[torch.dtype], new: torch.dtype, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """A module in 16 bits may spell its dtype out, as in `x.half()`. In a copy, that means the copy's."""
+
+    def replace(x: Any) -> Any:
+        return new if isinstance(x, torch.dtype) and x in old else x
+
+    def handler(call_site: str, function: Any, args: Any, kwargs: Any) -> Any:
+        if _CASTS.get(function) in old:
+            return args[0].to(new)
+        return function(*map(replace, args), **{name: replace(x) for name, x in kwargs.items()})
+
+    with Intercepting(handler):
+        return call(*args, **kwargs)
