@@ -64,7 +64,8 @@ class FunctionSubject:
         if found.distance.error <= self._budget:
             if changed := figures["integers_changed"]:
                 remarks.append(f"{changed:,} of {figures['integers']:,} integer outputs change.")
-            return measurement(found.doubts + self._about_mere_casts(regime, found), remarks, bool(changed))
+            doubts = found.doubts + (self._about_mere_casts(regime, found) or self._about_cast_module(regime, found))
+            return measurement(doubts, remarks, bool(changed))
         if self._truth.reading.distance(self._truth.fp32, found.outputs).error <= self._budget:
             return measurement(found.doubts, remarks, is_fp32s_fault=True)
         if found.constant and not any(describe(found.constant) in doubt for doubt in found.doubts):
@@ -84,6 +85,19 @@ class FunctionSubject:
         return [
             f"It holds only because {regime.name} keeps {what} in FP32: {spell(wide)}. {by_hand.statement} if they "
             "take the dtype of the data, as JAX's do. Give them dtype=float32, and keep that scope in FP32 with a rule."
+        ]
+
+    def _about_cast_module(self, regime: Regime, found: RegimeRun) -> list[str]:
+        """A fused preset stands for `module.half()`, in which a norm that is written by hand is not in FP32."""
+        stands_for_it = self._call.in_dtype and regime.fused and not regime.rules and not regime.recipes
+        if not stands_for_it or not (cast := self._merely_cast(regime)):
+            return []
+        really = self._truth.distance(cast[0].outputs(get_regime("fp32")))
+        if really.error <= max(self._budget, 2 * found.distance.error):
+            return []
+        return [
+            f"It holds only because {regime.name} keeps norms, losses and positions in FP32, as apply_to_torch would. "
+            f'{really.statement} if the module is cast to {regime.policy.compute_dtype}. Audit that with "as_written".'
         ]
 
     def _about_upcasts(self, regime: Regime) -> list[str]:

@@ -95,6 +95,14 @@ def test_an_audit_names_the_module_and_leaves_it_as_it_was(torch, modules, token
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+def test_a_norm_that_overflows_once_the_module_is_cast_does_not_pass_for_safe(torch, modules):
+    model, x = torch.nn.Sequential(modules.ScaleNorm(), torch.nn.Linear(4, 4)), 300 * torch.randn(4, 4)
+    assert relative_error(copy.deepcopy(model).half()(x.half()), model(x)) > 0.1
+    found = pl.audit(model, x, regime="fp16_fused").attrs
+    assert found["verdict"] == "unverified"
+    assert "if the module is cast to float16" in found["reason"]
+
+
 def test_as_written_is_the_module_in_its_own_dtypes(modules, tokens):
     model = modules.Tagger().eval().bfloat16()
     real = relative_error(model.encode(tokens), copy.deepcopy(model).float().encode(tokens))

@@ -21,9 +21,10 @@ CASES = {
         x % 0.7, x.fmod(0.7), x.div(0.3, rounding_mode="floor"), x.div(0.3, rounding_mode="trunc"), x.lerp(y, 0.3),
         x.clamp(-0.5, 0.5), x.clamp(min=y), x.round().clamp(min=0) * x, x.addcmul(x, y), x.nan_to_num()""",
     "integers": """
-        (j := i - 2) // 3, j % 3, j.div(3, rounding_mode="trunc"), j / 3, j * 0.5, j**2, j.abs().log1p(), i & 1, i << 2,
-        (x > y) | (x <= 0), ~(x == y), (x > 0) + (y > 0), (x > 0).sum(), (x > 0).cumsum(1), (3 * x).long(), j.bool(),
-        (x > 1).any(1), (x > -1).all(), torch.where(x > 0, x, 0.5), x.masked_fill(y > 0, -1.0), F.one_hot(i, 4)""",
+        (j := i - 2) // 3, j % 3, j.div(3, rounding_mode="trunc"), j / 3, j * 0.5, j**2, j.abs().log1p(), i & 1,
+        i << 2, (x > y) | (x <= 0), ~(x == y), (x > 0) + (y > 0), (x > 0).sum(), (x > 0).cumsum(1), (3 * x).long(),
+        j.bool(), (x > 1).any(1), (x > -1).all(), torch.where(x > 0, x, 0.5), x.masked_fill(y > 0, -1.0),
+        F.one_hot(i, 4)""",
     "activations": """
         F.relu(x), F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.mish(x), x.sigmoid(), x.tanh(), F.glu(x, 1),
         F.hardswish(3 * x), F.hardsigmoid(3 * x), F.logsigmoid(x), F.leaky_relu(x, 0.2), F.relu6(6 * x), F.elu(x, 0.7),
@@ -58,7 +59,8 @@ CASES = {
         y[1, 0].addmm(x[0, 0], y[0, 0], beta=0.5, alpha=2), y[1].baddbmm(x[0], y[0], beta=0),
         torch.einsum("bhqd,bhkd->bqk", x, y), x[0, 0, 0].outer(y[0, 0, 0])""",
     "convolutions": """
-        F.conv2d(x, y[..., :3, :2], y[:, 0, 0, 0], (2, 1), 1, (1, 2)), F.conv2d(x, y[:, :2, :2, :2], None, 1, "same", 1, 2),
+        F.conv2d(x, y[..., :3, :2], y[:, 0, 0, 0], (2, 1), 1, (1, 2)),
+        F.conv2d(x, y[:, :2, :2, :2], None, 1, "same", 1, 2),
         F.conv1d(x[0], y[0, :, :, :3], stride=2), F.conv3d(x[None], y[None, :, :2, :2, :2], padding=1),
         F.conv_transpose2d(x, y.transpose(0, 1)[..., :3, :2], y[0, :, 0, 0], 2, 1, (1, 0), 2, (1, 2))""",
     "attention": """
@@ -79,7 +81,8 @@ CASES = {
         F.interpolate(x, scale_factor=2), F.interpolate(x, (9, 4), mode="bilinear"),
         F.interpolate(x, (9, 4), mode="bicubic", align_corners=True), F.interpolate(x[0], 8, mode="linear")""",
     "losses": """
-        F.cross_entropy(x[:, :, 0, :3], i, ignore_index=1), F.cross_entropy(x[:, :, 0, 0], i[:, 0], label_smoothing=0.1),
+        F.cross_entropy(x[:, :, 0, :3], i, ignore_index=1),
+        F.cross_entropy(x[:, :, 0, 0], i[:, 0], label_smoothing=0.1),
         F.mse_loss(x, y), F.smooth_l1_loss(x, y), F.binary_cross_entropy_with_logits(x, y.sigmoid()),
         F.kl_div(x, y.softmax(1), reduction="batchmean"), F.cosine_similarity(x, y)""",
 }
