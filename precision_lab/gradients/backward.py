@@ -100,6 +100,10 @@ class Backward:
 
         return gradients
 
+    def as_in_fp32(self, params: Params, share: Share) -> Share:
+        """`share`, with the choices that FP32 makes on it, where a regime can be held to those."""
+        return share
+
     def first_overflow(self, regime: Regime, params: Params, shares: Sequence[Share], scale: float) -> Overflow | None:
         """Where a step first stops being finite, if it does."""
         if path := _first_nonfinite(params):
@@ -152,7 +156,7 @@ class StepGradients:
 
     def __init__(self, backward: Backward, params: Params, shares: Sequence[Share]) -> None:
         self._backward, self._params, self._shares = backward, params, shares
-        self._by_scale = functools.lru_cache(1)(lambda regime, i: backward.by_scale(regime, params, shares[i]))
+        self._by_scale = functools.lru_cache(1)(lambda regime, i: backward.by_scale(regime, params, backward.as_in_fp32(params, shares[i])))
         self._held: tuple[int, Gradients] | None = None
 
     def spectra(self, empty: Spectrum) -> tuple[float, Spectra]:

@@ -12,10 +12,11 @@ import jax
 
 from precision_lab.devices.compiler import Backend
 from precision_lab.evaluation.programs import Programs
-from precision_lab.gradients.backward import Backward, Params, Pullback, pull_back
+from precision_lab.gradients.backward import Backward, Params, Pullback, Share, pull_back
 from precision_lab.models.next_token import head_loss, loss_sites, next_token_loss
-from precision_lab.models.staged import HEAD, Architecture, Stage, Stream, Weights, weights_of
+from precision_lab.models.staged import HEAD, Architecture, Routing, Stage, Stream, Weights, has_experts, weights_of
 from precision_lab.numerics.dtypes import at_least_float32
+from precision_lab.numerics.presets import get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms.autocast import walker_for
 from precision_lab.transforms.sharding import with_wide_products
@@ -45,10 +46,22 @@ class StagedBackward(Backward):
         for regime in regimes:
             regime.check_rules(sites)
 
-    def _forward(self, regime: Regime, params: Params, *args: Any) -> Pullback:
-        (stream, targets), visits = args, []
+    def as_in_fp32(self, params: Params, share: Share) -> Share:
+        """With FP32's experts. Else an expert that loses its tokens to another would pass for one that underflows."""
+        if not has_experts(self._model):
+            return share
+        stream, routings = share.args[0], {}
         for stage in self._model.stages:
-            visits.append((stage, entered := stage.entering(stream)))
+            run = self._programs.stage(stage, get_regime("fp32"))
+            stream = run(stage.pick(params), stage.routed(stage.entering(stream)))
+            routings[stage.scope] = stream.routing and Routing(stream.routing.experts)
+        return share._replace(args=(*share.args, routings))
+
+    def _forward(self, regime: Regime, params: Params, *args: Any) -> Pullback:
+        (stream, targets, *given), visits = args, []
+        for stage in self._model.stages:
+            entered = stage.entering(stream)._replace(routing=given[0][stage.scope] if given else None)
+            visits.append((stage, entered))
             stream = self._programs.stage(stage, regime)(stage.pick(params), entered)
         return functools.partial(self._backward, regime, params, visits, (stream, targets))
 

@@ -95,7 +95,7 @@ class _Tiles(NamedTuple):
     def of(cls, sizes: jax.Array, active: int, *, whole: bool = False) -> "_Tiles":
         """A tile has about as many rows as an average expert, so that at most about half of the work is spare."""
         groups = experts_of(sizes, active)
-        total, experts, sizes = groups.size, sizes.shape[2], sizes.sum((0, 1))
+        total, experts, sizes = groups.size, sizes.shape[2], jnp.sum(sizes, (0, 1))
         usual = min(max(1 << (-(-total // experts) - 1).bit_length(), _FEWEST_ROWS), _MOST_ROWS)
         length = total if whole else usual
         needed, tile = -(-sizes // length), jnp.arange(total // length + experts)
