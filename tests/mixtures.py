@@ -27,8 +27,8 @@ def as_integers(weight, bits, block):
 
 
 def with_touchy_routers(tensors):
-    """Every expert's logit gains the same large term. A softmax ignores that, but it takes up BF16's digits."""
-    shared = 40 * np.random.default_rng(0).standard_normal(CONFIG["hidden_size"], np.float32)
+    """Every expert's logit gains the same large term. A softmax ignores that, but it takes up all BF16's digits."""
+    shared = 4000 * np.random.default_rng(0).standard_normal(CONFIG["hidden_size"], np.float32)
     return {name: x + shared if name.endswith("mlp.gate.weight") else x for name, x in tensors.items()}
 
 

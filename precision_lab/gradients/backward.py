@@ -156,7 +156,9 @@ class StepGradients:
 
     def __init__(self, backward: Backward, params: Params, shares: Sequence[Share]) -> None:
         self._backward, self._params, self._shares = backward, params, shares
-        self._by_scale = functools.lru_cache(1)(lambda regime, i: backward.by_scale(regime, params, backward.as_in_fp32(params, shares[i])))
+        self._by_scale = functools.lru_cache(1)(
+            lambda regime, i: backward.by_scale(regime, params, backward.as_in_fp32(params, shares[i]))
+        )
         self._held: tuple[int, Gradients] | None = None
 
     def spectra(self, empty: Spectrum) -> tuple[float, Spectra]:

@@ -23,8 +23,8 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 FP32 = pl.get_regime("fp32")
 
 
-# Between them: learned positions; partial RoPE; windows, shared keys and norms on them; cross-attention.
-@pytest.mark.parametrize("name", ["gpt2", "neox", "gemma3", "flan_t5"])
+# Between them: learned positions; partial RoPE; windows, shared keys and norms on them; cross-attention; experts.
+@pytest.mark.parametrize("name", ["gpt2", "neox", "gemma3", "flan_t5", "mixtral"])
 def test_a_padded_batch_decodes_as_transformers_does_one_prompt_at_a_time(name, monkeypatch):
     monkeypatch.setattr(decoding, "_HEAD_TOKENS", 70)  # which divides no vocabulary here
     pretrained, expected = open_pretrained(str(FIXTURES / name)), np.load(FIXTURES / name / "expected.npz")

@@ -12,7 +12,9 @@ from scipy.special import log_softmax
 import precision_lab as pl
 from precision_lab import figures
 from precision_lab.analysis import routing
-from precision_lab.data.windows import load_tokenizer
+from precision_lab.data.windows import Window, load_tokenizer
+from precision_lab.devices.compiler import get_backend
+from precision_lab.evaluation.probing import probe_regimes
 from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import read_weights
 from tests import mixtures
@@ -129,7 +131,10 @@ def touchy(checkpoint):
 
 @pytest.mark.slow
 def test_find_policy_keeps_the_router_in_fp32(study, touchy, tmp_path):
-    base = {"base": "fp32", "rules": [{"scope": "layers.*.mlp.{router,experts.down}", "role": "matmul", "format": "bf16"}]}
+    base = {
+        "base": "fp32",
+        "rules": [{"scope": "layers.*.mlp.{router,experts.down}", "role": "matmul", "format": "bf16"}],
+    }
     (unseen := tmp_path / "unseen.txt").write_text(TEXTS[0][::-1])
     run = study("find_policy", TEXTS[:1], model=touchy, base=base, verify_text=unseen, kl_budget=1e-3)
     assert run.table("rules")[["part", "format"]].to_numpy().tolist() == [["router", "fp32"]]
@@ -139,29 +144,25 @@ def test_find_policy_keeps_the_router_in_fp32(study, touchy, tmp_path):
 @pytest.mark.slow
 def test_an_expert_that_loses_its_tokens_is_no_underflow(study, touchy):
     regime = {"base": "fp32", "rules": [{"role": "router", "format": "bf16"}]}
-    tensors, tokens = mixtures.with_touchy_routers(ORIGINAL), TOKENIZER.encode("ab").ids
+    _, _, experts = mixtures.forward(ORIGINAL, TOKENIZER.encode("a").ids)
+    assert experts.max() > 2  # in BF16 all five tie, and the first three are taken
     run = study("grad_underflow", ["ab"], model=touchy, regimes=[regime], formats="bf16", loss_scales=[1])
     rows = run.table("realised_scopes").query("kind == 'weight' and scope.str.contains('experts')")
-    assert len(rows) == 6 and not rows.to_zero_fraction.any()
-    assert rows.nonzero.tolist() == [mixtures.forward(tensors, tokens)[2][0, 0].size * 16 * 24] * 6
+    assert rows[["nonzero", "to_zero_fraction"]].to_numpy().tolist() == [[3 * 16 * 24, 0]] * 6
 
 
 @pytest.mark.slow
-def test_both_audits_find_the_one_expert_that_overflows(study, checkpoint):
+def test_the_audits_see_the_one_expert_that_overflows(checkpoint, tmp_path):
     name = "model.layers.1.mlp.experts.down_proj"
     folder = checkpoint(ORIGINAL | {name: ORIGINAL[name] * np.float32([1, 1, 1e6, 1, 1])[:, None, None]})
-    regime = {"base": "fp32", "rules": [{"role": "experts", "format": "fp16"}]}
-    row = study("activation_audit", TEXTS[:1], model=folder, regimes=[regime]).summary.iloc[-1]
-    assert (row.verdict, row.first_scope) == ("broken", "layers.1.mlp.experts.down")
-    tensors = pl.run("checkpoint_audit", model=folder, formats="fp16", out=folder).table("tensors").query("overflow > 0")
-    assert tensors[["tensor", "overflow"]].to_numpy().tolist() == [[name, (abs(ORIGINAL[name][2]) >= 0.06552).sum()]]
+    tensors = pl.run("checkpoint_audit", model=folder, formats="fp16", out=tmp_path).table("tensors")
+    overflows = tensors.set_index("tensor").overflow
+    assert overflows[name] == overflows.sum() == (abs(ORIGINAL[name][2]) >= 0.06552).sum()
 
-
-@pytest.mark.slow
-def test_greedy_decoding_takes_the_tokens_that_numpy_does(study, checkpoint):
-    run = study("greedy_divergence", TEXTS[1:2], model=checkpoint(ORIGINAL), regimes="fp32", new_tokens=6, batch_sizes=1)
-    prompt, new = TOKENIZER.encode(TEXTS[1]).ids, run.table("continuations").token_ids[0].tolist()
-    assert mixtures.forward(ORIGINAL, prompt + new[:-1])[0][-6:].argmax(-1).tolist() == new
+    fp16, window = pl.get_regime("fp16"), Window(0, np.int32(TOKENIZER.encode(TEXTS[0]).ids))
+    trace = probe_regimes(open_pretrained(folder), [window], [fp16], get_backend())[fp16]
+    is_lost = [node.primitive == "ragged_dot_general" for node in trace.nodes] & ~np.isfinite(trace.ranges).all(1)
+    assert [node.site.scope for node in np.compress(is_lost, trace.nodes)] == ["layers.1.mlp.experts.down"]
 
 
 @pytest.mark.slow
