@@ -1,5 +1,4 @@
 import atexit
-import functools
 import gc
 import json
 import shutil
@@ -10,25 +9,12 @@ import pytest
 
 from precision_lab.cli import main
 from precision_lab.devices import compiler
+from precision_lab.devices.haste import hasty_options
 
 FIXTURES = Path(__file__).parent / "fixtures"
-UNOPTIMISED = {
-    "xla_backend_optimization_level": 0,
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
 
 gc.set_threshold(100_000, 20, 100)  # as the command line does: tracing makes millions of objects that stay
 atexit.register(gc.freeze)
-
-
-@functools.cache
-def is_accepted(name, value):
-    try:
-        jax.jit(abs, compiler_options={name: value})(1)
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +25,7 @@ def quick_compilation(request):
     It yields the function that it has replaced.
     """
     has_real_models = any(item.get_closest_marker("hub") for item in request.session.items)
-    quick = {name: value for name, value in UNOPTIMISED.items() if is_accepted(name, value) and not has_real_models}
+    quick = {} if has_real_models or jax.default_backend() != "cpu" else hasty_options(compiler.default_device())
     strict_options = compiler.strict_options
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "strict_options", lambda device: strict_options(device) | quick)

@@ -11,9 +11,9 @@ import pytest
 import precision_lab as pl
 from precision_lab import cli
 from precision_lab.devices import compiler
+from precision_lab.devices.haste import hasty_options
 from precision_lab.numerics.presets import presets
 from precision_lab.studies.experiments import get_experiment, list_experiments, parse_overrides
-from tests.conftest import UNOPTIMISED, is_accepted
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -51,10 +51,7 @@ def test_the_tutorial_prints_what_it_says(tmp_path, monkeypatch, capsys):
     """Each block of commands is followed by lines of its output, in which … stands for anything."""
     page = ROOT / "docs/tutorial.md"
     monkeypatch.chdir(tmp_path)
-    strict, quick = (
-        compiler.strict_options,
-        {key: value for key, value in UNOPTIMISED.items() if is_accepted(key, value)},
-    )
+    strict, quick = compiler.strict_options, hasty_options(compiler.default_device())
     monkeypatch.setattr(compiler, "strict_options", lambda device: strict(device) | quick)  # its model is tiny
     for commands, excerpt in zip(blocks(page, "sh"), blocks(page, "text"), strict=True):
         for line in commands.replace("\\\n", " ").splitlines():

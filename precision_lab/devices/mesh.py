@@ -1,5 +1,6 @@
 """Where arrays lie: on one device, or over a `data` by `model` mesh of them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,8 +77,7 @@ class Partitioner:
         if is_prng_key(x):
             return jax.random.wrap_key_data(self._fetch(jax.random.key_data(x)), impl=jax.random.key_impl(x))
         # One array at a time, so that no device ever holds the whole model.
-        is_readable = not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
-        return np.asarray(x if is_readable else jax.jit(_same, out_shardings=self.whole())(x))
+        return np.asarray(x if getattr(x, "is_fully_addressable", True) else whole(x))
 
     def _along(self, *axes: str | None) -> NamedSharding | None:
         return NamedSharding(self.mesh, PartitionSpec(*axes)) if self.mesh else None
@@ -105,5 +105,13 @@ def _put(x: Any, sharding: Any) -> jax.Array:
     return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
 
 
-def _same(x: jax.Array) -> jax.Array:
-    return x
+def whole(x: Any) -> Any:
+    """`x` on each device of its mesh, if it has one."""
+    if getattr(x, "is_fully_replicated", True):
+        return x
+    return _gather(x, NamedSharding(x.sharding.mesh, PartitionSpec())).block_until_ready()  # one exchange at a time
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _gather(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(x, sharding)

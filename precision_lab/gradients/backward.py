@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from precision_lab.analysis.underflow import Spectra, Spectrum
-from precision_lab.gradients.counting import realised_counts, spectra_of, whole
+from precision_lab.devices.mesh import whole
+from precision_lab.gradients.counting import realised_counts, spectra_of
 from precision_lab.numerics.dtypes import at_least_float32, cast
 from precision_lab.numerics.formats import Format
 from precision_lab.numerics.policy import cast_floats

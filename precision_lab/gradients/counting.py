@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from precision_lab.analysis.underflow import Spectrum, realised_row
+from precision_lab.devices.mesh import whole
 from precision_lab.gradients.bits import (
     bits_at_least,
     bits_of,
@@ -67,18 +67,6 @@ def realised_counts(pairs: Sequence[tuple[Any, Any]], fmt: Format, scale: float)
             realised_row(counts, np.ldexp(sums.astype(np.float64), exponents) * factors, is_finite=not peaks.any())
             for counts, peaks, sums, exponents in tallies
         ]
-
-
-def whole(x: Any) -> Any:
-    """`x` on each device of its mesh, if it has one."""
-    if getattr(x, "is_fully_replicated", True):
-        return x
-    return _gather(x, NamedSharding(x.sharding.mesh, PartitionSpec())).block_until_ready()  # one exchange at a time
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _gather(x: jax.Array, sharding: NamedSharding) -> jax.Array:
-    return jax.lax.with_sharding_constraint(x, sharding)
 
 
 def _tallied(rows: Sequence[Sequence[Any]], tally: Callable[..., _Tally]) -> Iterator[_Tally]:

@@ -130,11 +130,14 @@ def has_experts(model: Architecture) -> bool:
     return any(stage.active_experts for stage in model.stages)
 
 
+def stage_of(model: Architecture, scope: str) -> Stage | None:
+    """The layer in which `scope` lies, if it lies in one."""
+    return next((stage for stage in model.stages if stage.layer and stage.scope in Site(scope).lineage), None)
+
+
 def layer_of(model: Architecture, scope: str) -> InLayer:
-    for stage in model.stages:
-        if stage.layer and stage.scope in Site(scope).lineage:
-            return InLayer(*stage.layer, scope.removeprefix(stage.scope))
-    return InLayer(scope)
+    stage = stage_of(model, scope)
+    return InLayer(*stage.layer, scope.removeprefix(stage.scope)) if stage and stage.layer else InLayer(scope)
 
 
 def count_parameters(weights: Iterable[Weight]) -> int:

@@ -84,6 +84,12 @@ def cast_floats(tree: Tree, dtype: Any) -> Tree:
     return jax.tree.map(cast, tree)
 
 
+def in_dtypes_of(like: Tree, tree: Tree) -> Tree:
+    import jax
+
+    return jax.tree.map(lambda model, leaf: cast_floats(leaf, model.dtype), like, tree)
+
+
 def _format_on_this_device(name: str) -> Format:
     if name.strip().lower() != "half":
         return get_format(name)

@@ -20,6 +20,7 @@ from precision_lab.devices.stacks import Paths, is_stack, stacked
 from precision_lab.evaluation.programs import Programs
 from precision_lab.models.next_token import head_loss, loss_sites
 from precision_lab.models.staged import Architecture, Stage, Stream, Weights
+from precision_lab.numerics.policy import in_dtypes_of
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms.autocast import as_stored, walker_for
 from precision_lab.transforms.primitives import Kind
@@ -130,7 +131,7 @@ def _scan(run: Callable[..., Stream], passes: int, weights: Weights, own: Weight
 
     @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(_KEPT), prevent_cse=False)
     def body(held: Stream, one: Weights) -> tuple[Stream, None]:
-        return _widened(layer(*_in_dtypes_of((stream, own), (held, one)))), None
+        return _widened(layer(*in_dtypes_of((stream, own), (held, one)))), None
 
     def types(stream: Stream) -> Any:
         return jax.tree.map(lambda x: (x.shape, x.dtype), stream)
@@ -140,18 +141,14 @@ def _scan(run: Callable[..., Stream], passes: int, weights: Weights, own: Weight
     while passes and types(jax.eval_shape(layer, stream, one)) != types(stream):
         stream = layer(stream, {path: x[0] for path, x in own.items()})
         passes, own = passes - 1, {path: x[1:] for path, x in own.items()}
-    return _in_dtypes_of(stream, jax.lax.scan(body, _widened(stream), _widened(own), passes)[0]) if passes else stream
+    return in_dtypes_of(stream, jax.lax.scan(body, _widened(stream), _widened(own), passes)[0]) if passes else stream
 
 
 def _keep_products(handler: Handler, op: Operation, operands: Sequence[Value]) -> Sequence[Any]:
     results = handler(op, operands)
-    return _in_dtypes_of(results, checkpoint_name(_widened(results), _KEPT)) if op.kind is Kind.MATMUL else results
+    return in_dtypes_of(results, checkpoint_name(_widened(results), _KEPT)) if op.kind is Kind.MATMUL else results
 
 
 def _widened(tree: Any) -> Any:
     """To write one layer's part of a BF16 stack, a CPU converts all of it. Widening and back changes no bit."""
     return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, tree)
-
-
-def _in_dtypes_of(like: Any, tree: Any) -> Any:
-    return jax.tree.map(lambda old, x: x.astype(old.dtype), like, tree)

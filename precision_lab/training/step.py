@@ -16,7 +16,7 @@ from precision_lab.numerics.conversion import IEEE
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.formats import FP32, FP64
 from precision_lab.numerics.loss_scale import LossScale, all_finite, initial_scale, select_tree
-from precision_lab.numerics.policy import cast_floats
+from precision_lab.numerics.policy import cast_floats, in_dtypes_of
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rounding import round_to
 from precision_lab.training.hyperparameters import Hyperparameters
@@ -108,7 +108,7 @@ def _gradients(objective: Callable[..., Any], wide: Any, state: TrainState, batc
     def scaled_loss(params: Params, model_state: Any, batch: Any, fraction: jax.Array) -> Any:
         loss, next_state = objective(params, model_state, *batch)
         loss = loss.astype(wide) * fraction
-        return state.scale.scale(loss), (loss, _in_dtypes_of(model_state, next_state))
+        return state.scale.scale(loss), (loss, in_dtypes_of(model_state, next_state))
 
     def of_microbatch(model_state: Any, microbatch: Any) -> Any:
         gradients, (loss, model_state) = jax.grad(scaled_loss, has_aux=True)(state.params, model_state, *microbatch)
@@ -177,7 +177,3 @@ def _tallies_if(is_measured: Any, tallied: Callable[..., Any], rate: jax.Array) 
         return tallies, jnp.where(tallies[0, 0] == -1, jnp.nan, rate)
 
     return jax.lax.platform_dependent(rate, cpu=on_cpu, default=lambda rate: (tallied(rate), rate))
-
-
-def _in_dtypes_of(old: Any, new: Any) -> Any:
-    return jax.tree.map(lambda x, y: cast_floats(y, x.dtype), old, new)

@@ -15,9 +15,8 @@ from precision_lab.evaluation.programs import Programs
 from precision_lab.evaluation.residence import placed
 from precision_lab.evaluation.staged_subject import StagedSubject
 from precision_lab.evaluation.streaming import run_stages
-from precision_lab.models.staged import StagedModel
+from precision_lab.models.staged import StagedModel, stage_of
 from precision_lab.numerics.regime import Regime
-from precision_lab.numerics.sites import Site
 from precision_lab.runs.verdicts import tripping
 from precision_lab.studies.activation_audit.findings import display, findings, next_steps, notes
 from precision_lab.studies.activation_audit.keys import Config
@@ -52,8 +51,7 @@ def run(config: Config, context: Context) -> Outcome:
 
 def _peaks(table: pd.DataFrame, model: StagedModel) -> pd.DataFrame:
     """For each regime and layer, the operation nearest its ceiling."""
-    blocks = {stage.scope for stage in model.stages if stage.kind == "block"}
-    layer = table.scope.map(lambda scope: next(filter(blocks.__contains__, Site(scope).lineage), scope))
+    layer = table.scope.map({scope: getattr(stage_of(model, scope), "scope", scope) for scope in table.scope.unique()})
     groups = table.assign(layer=layer).groupby(["regime", "layer"], sort=False)
     rows = [row for _, rows in groups if (row := tightest(rows)) is not None]
     columns = ["regime", "layer", "scope", "op", "format", "peak", "headroom"]
