@@ -11,6 +11,7 @@ uses pyplot or changes matplotlib's settings.
 
 from precision_lab.report.colours import colour_of
 from precision_lab.studies.accumulation.figures import accumulation_error
+from precision_lab.studies.engine_mismatch.figures import error_by_probability, error_by_step, ratio_tails
 from precision_lab.studies.find_policy.figures import kl_by_part
 from precision_lab.studies.format_ladder.figures import format_ladder
 from precision_lab.studies.grad_underflow.figures import gradient_histogram
@@ -25,6 +26,8 @@ __all__ = [
     "accumulation_error",
     "colour_of",
     "error_by_layer",
+    "error_by_probability",
+    "error_by_step",
     "format_ladder",
     "gradient_histogram",
     "kl_by_part",
@@ -34,6 +37,7 @@ __all__ = [
     "kl_distribution",
     "loss_curves",
     "peaks_by_layer",
+    "ratio_tails",
     "routing_by_layer",
     "shaded_text",
     "worst_tensors",

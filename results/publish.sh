@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Makes the runs in results/published anew. Run it from the repository's root.
 # It needs WikiText-2's wiki.test.raw in data/. That text is kept out of the stored tables.
+# It also needs SmolLM2-135M as GGUF files in data/, quantised by llama.cpp.
 set -euo pipefail
 run() { python -m precision_lab run "$@" out=results/published; }
 
@@ -8,12 +9,18 @@ for model in HuggingFaceTB/SmolLM2-135M openai-community/gpt2 EleutherAI/pythia-
     run exp=kl_vs_fp32 model=$model text=data/wiki.test.raw seq_len=256 max_tokens=2048 store_tokens=false \
         'regimes=[bf16,fp16,fp64]'
 done
+run exp=kl_vs_fp32 regimes=bf16,int8,int4,nf4 candidates=data/q8_0.gguf,data/q4_k_m.gguf
+run exp=engine_mismatch sampler=bf16
+run exp=rope_positions
+run exp=greedy_divergence
 run exp=checkpoint_audit
 run exp=activation_audit
 run exp=activation_audit model=EleutherAI/pythia-160m 'regimes=[bf16,fp16]'
 run exp=find_policy
 run exp=format_ladder
+run exp=formats
 run exp=accumulation
+run exp=throughput
 run exp=grad_underflow
 run exp=train
 
