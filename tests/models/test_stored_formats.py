@@ -6,6 +6,7 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,11 +14,12 @@ from scipy.special import log_softmax
 from tokenizers import Tokenizer
 
 import precision_lab as pl
+from precision_lab.models.export import export
 from precision_lab.models.inventory import take_inventory
 from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.shipped import as_shipped, describe_shipped
 from precision_lab.models.source import locate
-from precision_lab.models.staged import Stream, count_parameters, read_weights, weights_of
+from precision_lab.models.staged import Stream, count_parameters, forward, read_weights, shapes_of, weights_of
 from precision_lab.models.weights.schemes import Schemes
 from precision_lab.models.weights.tensors import list_tensors
 from tests.models.test_fp8_checkpoints import save
@@ -51,6 +53,10 @@ def kl(folder, original="stored/original", tokens=TOKENS, rounded_to=np.float32)
     return (np.exp(p) * (p - q)).sum(-1)
 
 
+def read_stored(folder):
+    return {key: next(t.chunks()).reshape(t.shape) for key, t in list_tensors(locate(str(folder))).items()}
+
+
 @pytest.fixture
 def changed(copy_checkpoint):
     """A copy of a stored checkpoint, with `change` applied to its tensors and `settings` laid over its own."""
@@ -59,8 +65,7 @@ def changed(copy_checkpoint):
         config = json.loads((STORED / name / "config.json").read_text())
         own = {} if "quant_method" in settings else config.get("quantization_config", {})
         folder = copy_checkpoint(f"stored/{name}", quantization_config=own | settings)
-        stored = list_tensors(locate(str(folder)))
-        return save(change({key: next(t.chunks()).reshape(t.shape) for key, t in stored.items()}), folder)
+        return save(change(read_stored(folder)), folder)
 
     return copy
 
@@ -197,6 +202,35 @@ def test_fused_experts_run_as_those_stored_one_by_one(changed):
     expected = kl(STORED / "ct_mixtral", "mixtral")
     for change in (fp8_one_by_one, fp8_fused):
         np.testing.assert_array_equal(kl(changed("ct_mixtral", change, **STATIC_FP8), "mixtral"), expected)
+
+
+@pytest.mark.parametrize("family", ["flan_t5", "gemma3_vision", "gpt2", "qwen3_moe"])
+def test_every_family_has_a_product_for_each_quantised_input(family, copy_checkpoint):
+    folder = copy_checkpoint(family)
+    plain, tensors = open_pretrained(str(folder)), read_stored(folder)
+    linear = {
+        w.path for stage in plain.stages for w in stage.weights.values() if w.role in ("linear", "cross", "experts")
+    }
+    for name in {t.name for path in linear for t in getattr(plain.tensors[path], "experts", [plain.tensors[path]])}:
+        tensors |= {name: tensors[name].astype(ml_dtypes.float8_e4m3fn), f"{name}_scale": np.float32([1])}
+    folder = save(tensors, copy_checkpoint(family, quantization_config={"quant_method": "fp8"}))
+    model, stream = as_shipped(open_pretrained(str(folder))), Stream(TOKENS, TOKENS)
+    traced = jax.make_jaxpr(functools.partial(forward, model))(
+        shapes_of(weights_of(model)), stream._replace(other=stream)
+    )
+    assert sum(op.primitive.name == "reduce" for op in traced.eqns) >= len(linear)  # for each one's largest magnitude
+
+
+def test_a_decoded_model_is_exported_plain(tmp_path):
+    for name in ("gptq", "bnb_fp4_gpt2", "ct_mixtral"):
+        stored = open_pretrained(str(STORED / name))
+        export(
+            tmp_path / name,
+            stored.raw_config,
+            read_weights(stored),
+            Tokenizer.from_file(str(FIXTURES / "tokenizer.json")),
+        )
+        np.testing.assert_equal(read_weights(open_pretrained(str(tmp_path / name))), read_weights(stored))
 
 
 def test_the_zero_biases_that_autogptq_adds_are_ignored(changed):

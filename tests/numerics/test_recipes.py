@@ -135,6 +135,7 @@ def test_the_layer_that_a_recipe_spoils_is_left_unquantised():
     assert (list(map(str, fix.rules)), str(fix.recipe)) == (["outliers → bf16"], "int8")
 
 
+@pytest.mark.slow
 def test_a_defined_recipe_is_searched_and_survives_the_stored_run(tiny, tmp_path, quick_compilation):
     cache = {"role": "kv_cache", "recipe": {"activations": {"format": "int8", "block": "row"}}}
     coarse = {"scope": "layers.1.mlp.down", "recipe": {"weights": {"format": "int2", "block": [1, 8], "scale": "fp16"}}}

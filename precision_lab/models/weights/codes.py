@@ -9,7 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from precision_lab.errors import InputError
+from precision_lab.models.weights.experts import aligned_array
 from precision_lab.models.weights.tensors import FLOATS, Decoded, Tensor
+from precision_lab.numerics.formats import FP32
 
 Tensors = Mapping[str, Tensor]
 
@@ -90,7 +92,7 @@ def unpack(packed: np.ndarray, bits: int, levels: np.ndarray | None = None, *, h
         return _unpack_straddling(stream, bits, levels)
     shifts = np.arange(0, 8, bits)[:: -1 if high_first else 1]
     by_byte = levels[(np.arange(256)[:, None] >> shifts) % 2**bits]
-    flat, values = stream.ravel(), np.empty((stream.size, len(shifts)), np.float32)
+    flat, values = stream.ravel(), aligned_array((stream.size, len(shifts)), FP32.dtype)
     for i in range(0, len(flat), _IN_CACHE):  # `take` widens its indices eightfold
         by_byte.take(flat[i : i + _IN_CACHE], axis=0, out=values[i : i + _IN_CACHE], mode="clip")
     return values.reshape(*stream.shape[:-1], -1)

@@ -15,6 +15,7 @@ from precision_lab.models.weights.codes import (
     rescale,
     unpack,
 )
+from precision_lab.models.weights.experts import aligned_array
 from precision_lab.models.weights.tensors import Tensor
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # which of eight outputs each nibble of a word holds
@@ -82,7 +83,7 @@ def _awq(stem: str, codes: Tensor, zeros: Tensor, scales: Tensor, settings: dict
 
     def nibbles(packed: Tensor, start: int, stop: int) -> np.ndarray:
         words = _columns(packed, start // 8, -(-stop // 8))
-        values = np.empty((8 * len(words), words.shape[1]), np.float32)
+        values = aligned_array((8 * len(words), words.shape[1]), np.dtype(np.float32))
         for place, output in enumerate(_AWQ_ORDER):
             values[output::8] = (words >> 4 * place) & 15
         return values[start % 8 :][: stop - start]
