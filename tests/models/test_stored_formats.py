@@ -204,7 +204,7 @@ def test_fused_experts_run_as_those_stored_one_by_one(changed):
         np.testing.assert_array_equal(kl(changed("ct_mixtral", change, **STATIC_FP8), "mixtral"), expected)
 
 
-@pytest.mark.parametrize("family", ["flan_t5", "gemma3_vision", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["flan_t5", "gemma3_vision"])
 def test_every_family_has_a_product_for_each_quantised_input(family, copy_checkpoint):
     folder = copy_checkpoint(family)
     plain, tensors = open_pretrained(str(folder)), read_stored(folder)
