@@ -48,27 +48,27 @@ def product_as_read(
     `axis` is that of an expert's matrix which is summed over.
     """
     tiles = _Tiles.of(sizes, x.shape[2])
-    rows, experts = _Sliced.of(tiles.sorted(x)), _Sliced.of(weights)
+    rows = tiles.sorted(x)
 
     def fill(i: jax.Array, results: jax.Array) -> jax.Array:
-        (weight,) = read(experts.take(tiles.experts[i], 1))
-        tile = dot(rows.take(tiles.starts[i], tiles.length), weight, (((1,), (axis,)), ((), ())))
+        (weight,) = read(_slice(weights, tiles.experts[i], 1))
+        tile = dot(_slice(rows, tiles.starts[i], tiles.length), weight, (((1,), (axis,)), ((), ())))
         # A tile may run on into the next expert's rows, whose own tile then overwrites them.
         return jax.lax.dynamic_update_slice_in_dim(results, tile.astype(results.dtype), tiles.starts[i], 0)
 
-    blank = at_least_float32(jnp.zeros((len(rows.bits), weights.shape[2 - axis]), x.dtype))
+    blank = at_least_float32(jnp.zeros((len(rows), weights.shape[2 - axis]), x.dtype))
     return tiles.unsorted(jax.lax.fori_loop(0, tiles.used, fill, blank)).astype(x.dtype)
 
 
 def _backward(dot: Dot, in_one_sum: bool, saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     x, weights, sizes = saved
     tiles = _Tiles.of(sizes, x.shape[2], whole=in_one_sum)
-    both = [_Sliced.of(tiles.sorted(at_least_float32(each))) for each in (g, x)]
+    both = [tiles.sorted(at_least_float32(each)) for each in (g, x)]
 
     def add(i: jax.Array, total: jax.Array) -> jax.Array:
         start, expert = tiles.starts[i], tiles.experts[i]
         is_own = (start + jnp.arange(tiles.length) < tiles.ends[expert])[:, None]
-        cotangents, rows = (jnp.where(is_own, each.take(start, tiles.length), 0) for each in both)
+        cotangents, rows = (jnp.where(is_own, _slice(each, start, tiles.length), 0) for each in both)
         more = total[expert] + dot(cotangents, rows, (((0,), (0,)), ((), ())))
         return jax.lax.dynamic_update_index_in_dim(total, more, expert, 0)
 
@@ -112,15 +112,9 @@ class _Tiles(NamedTuple):
         return jnp.where(self.has_expert[..., None], rows[jnp.argsort(self.order).reshape(self.has_expert.shape)], 0)
 
 
-class _Sliced(NamedTuple):
-    """Floats that a loop slices. Given BF16 and not integers, a CPU would first widen all of them."""
-
-    bits: jax.Array
-    dtype: Any
-
-    @classmethod
-    def of(cls, x: jax.Array) -> "_Sliced":
-        return cls(x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x, x.dtype)
-
-    def take(self, start: jax.Array, count: int) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(self.bits, start, count).view(self.dtype)
+def _slice(x: jax.Array, start: jax.Array, count: int) -> jax.Array:
+    """For a loop's body. To slice BF16, a CPU would first widen all of it, so it is sliced as integers."""
+    if x.dtype != jnp.bfloat16:
+        return jax.lax.dynamic_slice_in_dim(x, start, count)
+    x, start = jax.lax.optimization_barrier((x, start))  # or the view is hoisted out of the loop, as a whole copy
+    return jax.lax.dynamic_slice_in_dim(x.view(jnp.uint16), start, count).view(x.dtype)

@@ -1,5 +1,6 @@
 """Mixtures of experts against Transformers, whose figures `fixtures/regenerate.py` stored, and against NumPy."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import read_weights
 from precision_lab.numerics.grids import NF4
 from precision_lab.transforms import tiles
+from precision_lab.transforms.autocast import walker_for
 from tests.mixtures import as_integers
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -115,7 +117,7 @@ def sizes_of(chosen, experts):
 
 def expert_layer(weights, rows):
     with pl.scope("experts", role="experts"):
-        return with_weights(ExpertLinear("up", 6, 160, 5), {"weight": weights})(rows, sizes_of(CHOSEN, 6))
+        return with_weights(ExpertLinear("up", 6, 160, 5), {"weight": weights})(rows, sizes_of(CHOSEN, len(weights)))
 
 
 def as_nf4(x):
@@ -188,3 +190,11 @@ def test_work_goes_with_the_active_experts(tokens, most):
     jax.effects_barrier()
     assert tokens * 8 <= sum(multiplied) <= most
     assert "ragged_dot" not in str(jax.make_jaxpr(pl.autocast(expert_layer, "bf16"))(WEIGHTS, ROWS))
+
+
+@pytest.mark.parametrize("regime", ["fp32", "int4"])
+def test_no_copy_is_made_of_all_the_experts(regime):
+    weights = jax.ShapeDtypeStruct((128, 768, 160), jnp.bfloat16)
+    layer = functools.partial(walker_for(pl.get_regime(regime)).call, expert_layer)
+    memory = get_backend().jit(layer).lower(weights, ROWS).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 4
