@@ -313,6 +313,7 @@ def from_torch(module: Any, *args: Any, **kwargs: Any) -> tuple[Callable[..., An
 
     `fn` takes arrays of the example's shapes, and its scopes are the module's paths. `params` holds the parameters
     by those paths. A dataclass comes back as a dict. A module whose output `fn` does not match is refused.
+    Gradients are those of the forward code: a backward hook or an autograd.Function's backward is not carried over.
     """
     fn = Bridged.of(required_invocation("from_torch", module, args, kwargs)).fn
     return fn, dict(fn.params)

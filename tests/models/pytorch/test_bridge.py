@@ -119,7 +119,7 @@ def test_underflow_is_that_of_pytorchs_gradients(torch, modules, tokens):
     gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
     lost = ((gradients * scale).half() == 0)[gradients != 0].double().mean().item()
     assert 0.1 < lost < 0.9
-    assert own.set_index("kind").to_zero_fraction["weights"] == pytest.approx(lost)
+    assert own.set_index("kind").to_zero_fraction["weight"] == pytest.approx(lost)
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
