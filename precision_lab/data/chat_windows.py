@@ -51,6 +51,8 @@ class ChatReader:
                         "Write the turns out in `prompt` and `text`."
                     )
                 self._chats += 1
+                for role in document.chat.strangers:
+                    self._warn(f"the role {role!r:.40} goes to the chat template as it is, and is not the assistant.")
                 yield (self._prompt if prompts else self._scored)(number, document.chat, template)
             else:
                 way_out = "Name an instruction-tuned model, put a chat_template.jinja in this one's folder"

@@ -17,7 +17,7 @@ _ROLES = {
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function_response"], "tool"),
-    "system": "system",
+    **{role: role for role in ("system", "developer", "function", "ipython")},
 }
 _TURNS_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls|name|reasoning\w*)["']\s*:""")
 
@@ -33,6 +33,11 @@ class Chat:
     def replies(self) -> list[int]:
         """The numbers of the messages to score."""
         return [i for i, message in enumerate(self.messages) if i >= self.given and message["role"] == "assistant"]
+
+    @property
+    def strangers(self) -> list[str]:
+        """Roles that are not known here. A template may know them, or they may be misspelt."""
+        return [message["role"] for message in self.messages if message["role"] not in _ROLES]
 
     @property
     def prompt(self) -> tuple[Message, ...]:

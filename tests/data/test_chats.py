@@ -169,6 +169,13 @@ def test_a_template_that_drops_tool_calls_is_named(chatty, tmp_path, caplog):
     assert count_predicted(inputs.windows) == 7 and "leaves out tool calls" in caplog.text
 
 
+def test_a_misspelt_role_is_named(copy_checkpoint, tmp_path, caplog):
+    save_tokenizer(model := copy_checkpoint(), "llama3", untagged(TAGGED["llama3"]))
+    rows = [turns((U, "Hi"), ("asistant", "Hello.")) + HI]
+    open_inputs(str(model), TextSpec(save_rows(tmp_path / "a.jsonl", rows)), None)
+    assert caplog.text.count("the role") == 1 and "'asistant'" in caplog.text
+
+
 def test_strings_are_read_as_they_are_by_a_model_with_no_template(tiny, tmp_path, caplog):
     rows = [[{"prompt": "Q: ", name: "yes"}] for name in ("completion", "text")]
     first, second = (open_inputs(str(tiny), TextSpec(save_rows(tmp_path / "a.jsonl", each)), None) for each in rows)

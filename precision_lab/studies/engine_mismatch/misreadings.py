@@ -20,6 +20,7 @@ from precision_lab.studies.engine_mismatch.scoring import Scores
 Rescore = Callable[[Sequence[Rollout]], pd.DataFrame]  # the log-probabilities of other rollouts, with FP32's
 
 FEWEST_TOKENS = 16  # on fewer, some setting or other fits by chance
+_ENOUGH_TOKENS = 64  # on fewer, chance can still take much of a gap away
 _MOST, _MUCH = 1 / 3, 3 / 4  # shares of a gap that are left once a suspicion is undone
 _CHANCE = 0.75  # of log(vocabulary): a mean loss above this is that of random tokens
 _UNRELATED = 1.5  # nats a token, by which a model finds another's tokens less likely than that one did
@@ -32,10 +33,12 @@ class _Suspicion:
     way_out: str
     before: float  # the RMS gap in nats
     after: float
+    tokens: int
 
     def stands(self, allowed: float) -> bool:
         """It takes most of the gap away, or much of it where precision then explains the rest."""
-        return self.after < (_MUCH if self.after <= allowed else _MOST) * self.before
+        is_enough = self.after <= allowed and self.tokens >= _ENOUGH_TOKENS
+        return self.after < (_MUCH if is_enough else _MOST) * self.before
 
     def __str__(self) -> str:
         return f"allowing for that takes the gap from {scientific(self.before)} to {scientific(self.after)} nats"
@@ -78,11 +81,13 @@ def _units_and_shifts(logprobs: pd.DataFrame, nearest: str) -> Iterator[_Suspici
     before = rms(reported - expected)
     for base in (2, 10):
         after = rms(reported * math.log(base) - expected)
-        yield _Suspicion(f"the logarithms are to base {base}", f"Multiply them by ln {base}.", before, after)
+        yield _Suspicion(
+            f"the logarithms are to base {base}", f"Multiply them by ln {base}.", before, after, len(logprobs)
+        )
     for shift, whose in [(1, "next"), (-1, "previous")]:
         if len(gaps := (reported.groupby("rollout").shift(shift) - expected).dropna()) >= FEWEST_TOKENS:
             way_out = "Line logprobs up with token_ids."
-            yield _Suspicion(f"each log-probability is the {whose} token's", way_out, before, rms(gaps))
+            yield _Suspicion(f"each log-probability is the {whose} token's", way_out, before, rms(gaps), len(gaps))
 
 
 def _shaping(logprobs: pd.DataFrame, logits: pd.Series, nearest: str) -> Iterator[_Suspicion]:
@@ -95,6 +100,7 @@ def _shaping(logprobs: pd.DataFrame, logits: pd.Series, nearest: str) -> Iterato
             + " If it did, it scales its logits wrongly." * (shaping.temperature != 1),
             rms(reported - expected),
             after,
+            len(own),
         )
 
 
@@ -133,4 +139,4 @@ def _other_openings(
     for deed, prompts in openings.items():
         again = rescore([replace(each, prompt=prompt) for each, prompt in zip(rollouts, prompts, strict=True)])
         before, after = (rms(each[ENGINE] - each[REFERENCE]) for each in (logprobs, again))
-        yield _Suspicion(f"the engine {deed}", "Give in prompt_token_ids just what it read.", before, after)
+        yield _Suspicion(f"the engine {deed}", "Give in prompt_token_ids just what it read.", before, after, len(again))
