@@ -13,7 +13,7 @@ from precision_lab.data.prompts import cut_prompts
 from precision_lab.data.templates import ChatTemplate
 from precision_lab.data.texts import read_documents
 from precision_lab.data.turns import Rendering
-from precision_lab.data.windows import count_predicted, make_batches
+from precision_lab.data.windows import NO_TARGET, count_predicted, make_batches
 from precision_lab.models.chat_template import find_chat_template
 from precision_lab.models.source import locate
 from precision_lab.models.staged import forward, opening_stream, read_weights
@@ -170,7 +170,7 @@ def test_a_template_that_drops_tool_calls_is_named(chatty, tmp_path, caplog):
 
 
 def test_a_misspelt_role_is_named(copy_checkpoint, tmp_path, caplog):
-    save_tokenizer(model := copy_checkpoint(), "llama3", untagged(TAGGED["llama3"]))
+    save_tokenizer(model := copy_checkpoint(), "gemma", untagged(TAGGED["llama3"]))
     rows = [turns((U, "Hi"), ("asistant", "Hello.")) + HI]
     open_inputs(str(model), TextSpec(save_rows(tmp_path / "a.jsonl", rows)), None)
     assert caplog.text.count("the role") == 1 and "'asistant'" in caplog.text
@@ -217,9 +217,11 @@ def test_studies_score_the_assistant_alone(chatty, tmp_path, quick_compilation):
     inputs = open_inputs(str(chatty), TextSpec(keys["text"]), None)
     losses = [-log_softmax(logits_of(inputs, w), -1)[w.scored, w.tokens[w.scored + 1]].mean() for w in inputs.windows]
     assert np.log(run.summary.perplexity[0]) == pytest.approx(np.mean(losses), rel=1e-5)
-    tuned = pl.run("finetune", seeds=0, steps=1, batch_size=1, **keys)
-    assert tuned.summary.eval_loss_start[0] == pytest.approx(losses[0], rel=1e-5)
-    assert tuned.manifest["text"]["scored_tokens"] == len(positions) == 24
+    assert run.manifest["text"]["scored_tokens"] == len(positions) == 24
+    (batch,) = make_batches(inputs.windows)  # training takes its loss on these targets
+    assert batch.targets[batch.targets != NO_TARGET].tolist() == [
+        token for window in inputs.windows for token in window.tokens[window.scored + 1]
+    ]
 
 
 def test_a_conversation_is_continued_from_its_generation_prompt(chatty, tmp_path, quick_compilation):

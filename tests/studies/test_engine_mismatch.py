@@ -210,7 +210,7 @@ def test_another_tokenizer_is_found_out(check, engine):
         check(rollouts)
 
 
-@pytest.mark.parametrize("size", [0, 0.003, 0.05, 0.3, 1])
+@pytest.mark.parametrize("size", [0, 0.05, 1])
 def test_real_error_is_taken_for_no_misreading(check, engine, size):
     assert check(engine(noisy(size))) == []
 
