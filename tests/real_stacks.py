@@ -107,7 +107,8 @@ def in_llama_cpp(code, checkpoint, text, length, folder):
         subprocess.run(command, shell=True, cwd=folder, check=True, capture_output=True)
 
     def logits(file):
-        sizes = f"-c {length} -b {length} --chunks 1 -t 1 --no-warmup"
+        # Under 32 tokens at a time, it uses its own kernels as in decoding, and never a BLAS library's floats.
+        sizes = f"-c {length} -b {length} -ub 16 --chunks 1 -t 1 --no-warmup"
         run(f"llama-perplexity -m {file} -f text.txt --kl-divergence-base logits {sizes}")
         return read_logits_file(folder / "logits")[1]
 

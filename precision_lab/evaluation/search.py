@@ -104,8 +104,9 @@ class Search:
         """Parts that meet the budget with none to spare, the costly ones in as few layers as will do."""
         at_risk = set(self.near_the_ceiling([]).scope)  # first, as a probed pass takes the most memory
         chosen = self.prune(self.gather())
-        for part in list(filter(is_costly, chosen)):
-            chosen = self.confine(chosen, part, at_risk)
+        target = (self.error(chosen) + self.budget) / 2  # half of the room is kept for text that is not seen
+        for part in list(filter(is_costly, chosen)) if target <= self.budget else []:
+            chosen = self.confine(chosen, part, at_risk, target)
         return self.prune(chosen)
 
     def gather(self) -> list[Rule]:
@@ -133,8 +134,8 @@ class Search:
                 return self.prune(rest)
         return list(parts)
 
-    def confine(self, parts: Sequence[Rule], part: Rule, at_risk: set[str]) -> list[Rule]:
-        """Confines `part` to the layers that need it, keeping half the budget for text that is not seen.
+    def confine(self, parts: Sequence[Rule], part: Rule, at_risk: set[str], target: float) -> list[Rule]:
+        """Confines `part` to the layers that need it for an error within `target`.
 
         A scope in `at_risk` is near its ceiling, and stays promoted whether or not this text needs it.
         """
@@ -151,6 +152,6 @@ class Search:
 
         kept, spare = set(scopes), [n for n, scope in sorted(scopes.items()) if scope not in at_risk]
         for chunk in np.array_split(spare, _MOST_CHUNKS):
-            if (fewer := kept - set(chunk)) and self.error(only(fewer)) <= self.budget / 2:
+            if (fewer := kept - set(chunk)) and self.error(only(fewer)) <= target:
                 kept = fewer
         return only(kept)
