@@ -75,8 +75,9 @@ def in_transformers(code, windows):
     for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
         if name in vars(names["architecture"]):
             delattr(names["architecture"], name)
-    reference = torch_logits(names["architecture"].from_pretrained(**names["source"], dtype=torch.float32), windows)
-    return names["model"], mean_kl(reference, torch_logits(names["model"], windows))
+    model = names["model"]
+    reference = torch_logits(type(model).from_pretrained(model.name_or_path, dtype=torch.float32), windows)
+    return model, mean_kl(reference, torch_logits(model, windows))
 
 
 def in_llm_compressor(code, checkpoint, windows):

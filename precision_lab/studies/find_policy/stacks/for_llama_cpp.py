@@ -19,17 +19,18 @@ from precision_lab.studies.find_policy.stacks.fix import Fix, Inexpressible, Tra
 
 # Its kernels multiply quantised weights by activations in Q8_0.
 _Q8_0_ACTIVATIONS = get_recipe({"activations": {"format": "int8", "block": 32, "scale": "fp32"}})
+_UNNAMED = Inexpressible("The names of this model's tensors in a GGUF file are not known here.")
 
 
 def translate(fix: Fix) -> Translation | Inexpressible:
     checkpoint = fix.checkpoint
     assert fix.recipe and fix.recipe.weights
     if not isinstance(checkpoint, Pretrained):
-        return Inexpressible("The names of this model's tensors in a GGUF file are not known here.")
+        return _UNNAMED
     linears = [scope for scope in fix.linears if scope != HEAD and "router" not in fix.linears[scope].roles]
     names = {scope: layout.module_name(checkpoint.raw_config["model_type"], scope) or "" for scope in linears}
     if not all(names.values()):
-        return Inexpressible("The names of this model's tensors in a GGUF file are not known here.")
+        return _UNNAMED
     narrow, wide = {4: ("Q4_0", "Q8_0"), 5: ("Q5_0", "Q8_0")}.get(
         max(fix.recipe.weights.format.bits, 4), ("Q8_0", "F16")
     )
@@ -53,7 +54,8 @@ def translate(fix: Fix) -> Translation | Inexpressible:
         "sh",
         regime,
         f"It has types of its own, so this was measured in {narrow} in place of {fix.recipe}, with the wide layers "
-        f"and the embedding in {wide}, and with the 8-bit activations of its kernels.",
+        f"and the embedding in {wide}, and with the 8-bit activations of its kernels. "
+        "model.gguf is the unquantised file.",
         sum(size * _bits(types[scope]) for scope, size in sizes.items()) / sum(sizes.values()),
         _AsCandidate(regime.name, _InTypes(checkpoint, stored), regime),
     )

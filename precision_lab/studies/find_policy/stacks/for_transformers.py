@@ -15,11 +15,11 @@ from precision_lab.numerics.sites import fold_layers
 from precision_lab.studies.find_policy.stacks.fix import Fix, Inexpressible, Translation, lines_of
 
 _OPEN = """\
-import re, torch, transformers
-source = dict({source})
-architecture = transformers.MODEL_FOR_{kind}_LM_MAPPING[type(transformers.AutoConfig.from_pretrained(**source))]"""
+import {modules}
+config = transformers.AutoConfig.from_pretrained({source})
+architecture = transformers.MODEL_FOR_{kind}_LM_MAPPING[type(config)]"""
 _KEEP = "architecture._keep_in_fp32_modules{strict} = [{patterns}]"
-_LOAD = "model = architecture.from_pretrained(**source, dtype=torch.{dtype})"
+_LOAD = "model = architecture.from_pretrained({source}, dtype=torch.{dtype})"
 _CAST_INPUTS = """\
 def cast_input(module, args):  # the list widens weights, and casts nothing
     weight = next(module.parameters(recurse=False), None)
@@ -87,22 +87,21 @@ def _stays_wide(fix: Fix, scope: str, has_wide_stream: bool) -> bool:
 
 def _code(fix: Fix, wide: set[str], narrowed: set[str]) -> str:
     assert fix.dtype
-    dtype, source = fix.dtype.dtype.name, fix.checkpoint.source
-    where = f"pretrained_model_name_or_path={str(source.folder or source.repo)!r}"
-    where += f", revision={source.revision!r}" * (not source.folder and "@" in source.name)
-    opening = _OPEN.format(source=where, kind="SEQ_TO_SEQ_CAUSAL" if _has_encoder(fix) else "CAUSAL")
-    if not wide:
-        return f"{opening.replace('re, ', '', 1)}\n{_LOAD.format(dtype=dtype)}"
-    listed = lines_of(rf'r"^{pattern}\."' for pattern in fix.module_patterns(wide))
-    lines = [opening, _KEEP.format(strict="_strict" * (fix.dtype != FP16), patterns=listed), _LOAD.format(dtype=dtype)]
-    embeddings = {scope for scope in narrowed if fix.weights[scope].role == "embedding"}
+    source, embeddings = fix.checkpoint.source, {s for s in narrowed if fix.weights[s].role == "embedding"}
+    others = "|".join(fix.module_patterns(narrowed - embeddings))
     conditions = ["isinstance(module, torch.nn.Embedding)"] * bool(embeddings)
-    if others := fix.module_patterns(narrowed - embeddings):
-        conditions.append(f're.fullmatch(r"{"|".join(others)}", name)')
-    else:
-        lines[0] = opening.replace("re, ", "", 1)
-    casts = [_CAST_OUTPUTS.format(condition=" or ".join(conditions), dtype=dtype)] * bool(conditions)
-    return "\n".join([*lines, _CAST_INPUTS, *casts])
+    conditions += [f're.fullmatch(r"{others}", name)'] * bool(others)
+    template = [_OPEN, _KEEP, _LOAD, _CAST_INPUTS, *[_CAST_OUTPUTS] * bool(conditions)] if wide else [_OPEN, _LOAD]
+    revision = f", revision={source.revision!r}" if source.repo and "@" in source.name else ""
+    return "\n".join(template).format(
+        modules="re, " * bool(others) + "torch, transformers",
+        source=repr(str(source.folder or source.repo)) + revision,
+        kind="SEQ_TO_SEQ_CAUSAL" if _has_encoder(fix) else "CAUSAL",
+        strict="_strict" * (fix.dtype != FP16),
+        patterns=lines_of(rf'r"^{pattern}\."' for pattern in fix.module_patterns(wide)),
+        dtype=fix.dtype.dtype.name,
+        condition=" or ".join(conditions),
+    )
 
 
 def _has_encoder(fix: Fix) -> bool:
