@@ -1,7 +1,7 @@
 """`find_policy`: the search, on a model with a planted fault and on a real one."""
 
+import html
 import shlex
-import textwrap
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import precision_lab as pl
 from precision_lab.report.numbers import scientific
+from precision_lab.runs.findings import split_code
 from precision_lab.studies.inputs import open_inputs
 from precision_lab.studies.keys import TextSpec
 from tests import real_stacks
@@ -26,7 +27,7 @@ def repaired(faulty, tmp_path_factory):
 
 
 def code_in(finding):
-    return textwrap.dedent(finding.partition("\n")[2])
+    return split_code(finding)[1]
 
 
 def test_the_found_policy_is_small_and_comes_first(repaired):
@@ -39,7 +40,7 @@ def test_the_found_policy_is_small_and_comes_first(repaired):
 
 
 def test_the_printed_command_verifies_the_fix(repaired, cli):
-    (command,) = (code_in(finding) for finding in repaired.findings if finding.startswith("To verify"))
+    (command,) = (code_in(finding) for finding in repaired.findings if finding.startswith("Next, verify"))
     assert cli(*shlex.split(command.removeprefix("python -m precision_lab")))[0] == 0
     assert pl.load_results().summary.kl_mean[1] == pytest.approx(repaired.summary.kl_mean[2])
 
@@ -50,6 +51,7 @@ def test_each_stack_is_printed_as_it_is_stored(repaired):
     for row in stacks.itertuples():
         (finding,) = (each for each in repaired.findings if each.startswith(f"In {row.stack}"))
         assert code_in(finding) == row.code and f"KL {scientific(row.kl_mean)}, within" in finding
+        assert f"<pre>{row.code}</pre>" in html.unescape((repaired.path / "report.html").read_text())
 
 
 def test_flax_has_the_printed_kl(repaired, faulty):

@@ -63,7 +63,17 @@ def test_transformers_has_the_printed_kl(case, copy_checkpoint):
     model, kl = real_stacks.in_transformers(offered.by_stack["Transformers"].code, offered.windows)
     matrices = {name: x.element_size() for name, x in model.named_parameters() if x.ndim > 1}
     assert matrices == {name: 4 if re.search(widened, name) else 2 for name in matrices}
-    print(case, kl, offered.kl("Transformers"))
+    assert 0.5 < kl / offered.kl("Transformers") < 2
+
+
+@pytest.mark.torch
+def test_a_model_of_no_family_has_the_printed_kl(tmp_path):
+    from benchmarks.tiny_causal_models import write
+
+    offered = Offered(write("opt", tmp_path), "bf16", "head", "layers.1.fc2")
+    model, kl = real_stacks.in_transformers(offered.by_stack["Transformers"].code, offered.windows)
+    wide = {name for name, x in model.named_parameters() if x.ndim > 1 and x.element_size() == 4}
+    assert wide == {"model.decoder.embed_tokens.weight", "model.decoder.layers.1.fc2.weight"}
     assert 0.5 < kl / offered.kl("Transformers") < 2
 
 
@@ -84,7 +94,6 @@ def test_llama_cpp_has_the_printed_kl(family, base, spared, narrow, wide, origin
     bits = 8 * sum(tensor.n_bytes for tensor in multiplied) / sum(tensor.n_elements for tensor in multiplied)
     assert translation.bits_per_weight == pytest.approx(bits)
     offered.windows = [replace(offered.windows[0], first_scored=TOKENS // 2)]  # what llama-perplexity scores
-    print(family, kl, offered.kl("llama.cpp"))
     assert 0.5 < kl / offered.kl("llama.cpp") < 2
 
 

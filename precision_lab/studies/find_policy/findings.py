@@ -1,7 +1,4 @@
-import json
 import math
-import shlex
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +7,8 @@ import pandas as pd
 from precision_lab.numerics.sites import fold_layers
 from precision_lab.report.numbers import scientific
 from precision_lab.report.tables import Cells, by_column
+from precision_lab.runs.findings import with_code
+from precision_lab.studies.commands import next_step
 from precision_lab.studies.find_policy.keys import Config
 
 _CAUSES = 3
@@ -34,47 +33,55 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
     return by_column({row.regime: column(row) for row in summary.itertuples()})
 
 
-def findings(tables: dict[str, pd.DataFrame], config: Config, regime_file: Path) -> list[str]:
-    (_, base, found), rules, tight = tables["summary"].itertuples(), tables["rules"], tables["tight"]
-    causes = ", ".join(f"{row.part} ({_kl(row.kl_alone)})" for row in tables["ranking"].head(_CAUSES).itertuples())
-    sentences = [
-        _with_code(
-            _answer(base, found, rules, config), "\n".join(map("{0.part}: {0.modules}".format, rules.itertuples()))
-        ),
-        *([_cost(base, found, rules)] if len(rules) else []),
-        f"The most error comes from {causes}, each measured with all other operations in FP32.",
-        _with_code("To verify it, here or with a text= of your own:", _verification(config, regime_file)),
-        *(_in_stack(row, bool(base.quantized_weight_share)) for row in tables["stacks"].itertuples()),
-    ]
+def findings(summary: pd.DataFrame, ranking: pd.DataFrame, rules: pd.DataFrame, config: Config) -> list[str]:
+    _, base, found = summary.itertuples()
+    answer, kept = _answer(base, found, rules, config), [f"{row.part}: {row.modules}" for row in rules.itertuples()]
+    fix = (
+        [with_code(f"{answer} Keep in {config.promote_to}:", "\n".join(kept)), _cost(base, found, rules)]
+        if kept
+        else []
+    )
+    causes = ", ".join(f"{row.part} ({_kl(row.kl_alone)})" for row in ranking.head(_CAUSES).itertuples())
+    return [*(fix or [answer]), f"The most error comes from {causes}, each measured with all other operations in FP32."]
+
+
+def next_steps(stacks: pd.DataFrame, config: Config, regime_file: Path) -> list[str]:
+    keys = {"text": config.verify_text, "regimes": [str(regime_file)]}
+    verifying = next_step("verify it, on this text or on another of yours", "kl_vs_fp32", config, **keys)
+    return [verifying, *(_in_stack(row, bool(config.base.recipes)) for row in stacks.itertuples())]
+
+
+def notes(tight: pd.DataFrame, stacks: pd.DataFrame, config: Config) -> list[str]:
+    sentences = [f"The search read {config.text}. It is greedy: no rule is spare, but a cheaper fix may exist."]
+    if stacks.code.any():
+        sentences.append(
+            f"Each stack's KL is on {config.verify_text}, measured here in the formats that its code gives."
+        )
     if len(tight):
         sentences.append(
             f"Other text could still overflow {', '.join(fold_layers(tight.scope))}: {tight.scope[0]} stays in "
             f"{tight.format[0]}, with a headroom of {scientific(tight.headroom[0])}. Search on your hardest text too."
         )
-    method = f"The search read {config.text}. It is greedy: no rule is spare, but a cheaper fix may exist."
-    if tables["stacks"].code.any():
-        method += f" Each stack's KL is on {config.verify_text}, measured here with the formats that its code gives."
-    return [*sentences, method]
+    return sentences
 
 
 def _answer(base: Any, found: Any, rules: pd.DataFrame, config: Config) -> str:
     target, unseen = f"the budget of {scientific(config.kl_budget)}", config.verify_text
-    keep = f" Keep in {config.promote_to}:" * bool(len(rules))
     if not found.kl_mean_search <= config.kl_budget:
         way_out = "use promote_to=fp32, or " * (config.promote_to != "fp32")
         return (
             f"No promotion meets {target}: the best reaches {_kl(found.kl_mean_search)} on the search text. "
-            f"Raise kl_budget, or {way_out}take a base with FP32 parameters, accumulators and outputs.{keep}"
+            f"Raise kl_budget, or {way_out}take a base with FP32 parameters, accumulators and outputs."
         )
     if not found.meets_budget:
         return (
             f"The search text meets {target}, but {unseen} does not ({_kl(found.kl_mean)}). "
-            f"Search on more text, or with a lower kl_budget.{keep}"
+            f"Search on more text, or with a lower kl_budget."
         )
     if rules.empty:
         return f"{base.regime} needs no fix: it meets {target}, with {_kl(base.kl_mean)} on {unseen}."
     change = f"from {_kl(base.kl_mean)} to {_kl(found.kl_mean)}"
-    return f"The fix takes {base.regime} {change}, within {target}, on {unseen}, which the search did not see.{keep}"
+    return f"The fix takes {base.regime} {change}, within {target}, on {unseen}, which the search did not see."
 
 
 def _cost(base: Any, found: Any, rules: pd.DataFrame) -> str:
@@ -93,26 +100,14 @@ def _cost(base: Any, found: Any, rules: pd.DataFrame) -> str:
     )
 
 
-def _verification(config: Config, regime_file: Path) -> str:
-    """It gives the KL on the unseen text again."""
-    reading = config.model_dump(include={"text_field", "encoding", "max_tokens", "seq_len"}, exclude_defaults=True)
-    keys = {"exp": "kl_vs_fp32", "model": config.model, "text": config.verify_text, **reading}
-    keys["regimes"] = json.dumps([str(regime_file)], ensure_ascii=False)
-    return shlex.join(["python", "-m", "precision_lab", "run", *(f"{key}={value}" for key, value in keys.items())])
-
-
 def _in_stack(row: Any, is_quantized: bool) -> str:
     if not row.code:
         return f"{row.stack} cannot take this fix. {row.remarks}"
     size = f" at {row.bits_per_weight:.2f} bits a weight" * is_quantized
     verdict = "within" if row.meets_budget else "over"
-    return _with_code(
+    return with_code(
         f"In {row.stack}, this gives {_kl(row.kl_mean)}{size}, {verdict} the budget. {row.remarks}", row.code
     )
-
-
-def _with_code(sentence: str, code: str) -> str:
-    return f"{sentence}\n{textwrap.indent(code, '    ')}".rstrip()
 
 
 def _kl(value: Any) -> str:

@@ -15,7 +15,8 @@ def _wide_format(keys: dict[str, Any]) -> Any:
 
 class Config(TextConfig, PlannedConfig):
     base: Annotated[Regime, PlainValidator(get_regime), PlainSerializer(abridge)] = Field(
-        default_factory=lambda: get_regime("fp16"), description="The regime to repair: a dtype such as fp16, or a recipe such as int4"
+        default_factory=lambda: get_regime("fp16"),
+        description="The regime to repair: a dtype such as fp16, or a recipe such as int4",
     )
     kl_budget: float = Field(KL_BUDGET, gt=0, description="The mean KL to reach, in nats")
     promote_to: Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(lambda name: get_format(name).name)] = Field(

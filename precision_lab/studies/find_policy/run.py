@@ -19,7 +19,7 @@ from precision_lab.numerics.sites import Site, fold_layers
 from precision_lab.profiling.costs import Costs, count_costs
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.find_policy import stacks
-from precision_lab.studies.find_policy.findings import display, findings
+from precision_lab.studies.find_policy.findings import display, findings, next_steps, notes
 from precision_lab.studies.find_policy.keys import Config
 from precision_lab.studies.find_policy.stacks.fix import Fix, Inexpressible, Translation
 from precision_lab.studies.inputs import describe_plan, open_any_inputs, other_text
@@ -61,13 +61,14 @@ def run(config: Config, context: Context) -> Outcome:
     ranking = _describe(sorted(caused, key=lambda part: -caused[part]), programs.sites, model, costs)
     ranking["kl_alone"] = pd.Series(sorted(caused.values(), reverse=True)).replace(math.inf, math.nan)
     rules = _describe(chosen, programs.sites, model, costs).assign(format=config.promote_to)
-    tables = {"summary": summary, "ranking": ranking, "rules": rules, "tight": search.near_the_ceiling(chosen)}
-    tables["stacks"] = _in_stacks(offers, measured, costs, config.kl_budget)
+    tight, in_stacks = search.near_the_ceiling(chosen), _in_stacks(offers, measured, costs, config.kl_budget)
     context.folder.write(_REGIME_FILE, regimes[-1].to_yaml().encode())
     return Outcome(
-        tables=tables,
+        tables={"summary": summary, "ranking": ranking, "rules": rules, "tight": tight, "stacks": in_stacks},
         display=display(summary),
-        findings=findings(tables, config, context.folder.path / _REGIME_FILE),
+        findings=findings(summary, ranking, rules, config),
+        next_steps=next_steps(in_stacks, config, context.folder.path / _REGIME_FILE),
+        notes=notes(tight, in_stacks, config),
         identity=inputs.identity
         | describe_plan(model, inputs.windows, context.backend, len(measured))
         | {"verify_text": about_unseen, "regimes": [regime.to_dict() for regime in regimes]},
