@@ -16,8 +16,8 @@ from pathlib import Path
 
 import precision_lab as pl
 from precision_lab.runs.results import open_run
+from precision_lab.studies.experiments import get_experiment
 from precision_lab.studies.inputs import open_inputs
-from precision_lab.studies.keys import TextSpec
 from tests import real_stacks
 
 INT8 = {"format": "int8", "block": "row"}
@@ -27,9 +27,8 @@ RECIPES += [{"weights": {"format": "e2m1", "block": 16, "scale": "e4m3"}}]
 
 def of_run(path):
     run = open_run(Path(path))
-    config = run.config
-    spec = TextSpec(config["verify_text"], config["encoding"], config["text_field"], config.get("max_tokens"))
-    inputs = open_inputs(config["model"], spec, config.get("seq_len"))
+    config = get_experiment(str(run.path / "config.yaml")).jobs({})[0].config
+    inputs = open_inputs(config.model, config.text_spec._replace(name=config.verify_text), config.seq_len)
     checkpoint, windows = inputs.pretrained.source.find("config.json").parent, inputs.windows
     for row in run.table("stacks").query("code != ''").itertuples():
         if row.stack == "Transformers" and importlib.util.find_spec("transformers"):
@@ -43,7 +42,7 @@ def of_run(path):
                 kl = real_stacks.in_llama_cpp(row.code, checkpoint, 3 * text, len(windows[0].tokens), Path(folder))[1]
         else:
             continue
-        yield f"{config['model']} in {row.stack}", row.kl_mean, kl
+        yield f"{config.model} in {row.stack}", row.kl_mean, kl
 
 
 def of_schemes(folder):
