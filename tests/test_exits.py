@@ -227,5 +227,5 @@ def test_from_python_a_disk_fault_is_an_oserror_with_its_path(tmp_path, monkeypa
 
 
 def test_the_manual_lists_every_status():
-    listed = re.findall(r"^\| (\d+) \|", (ROOT / "docs/results.md").read_text(), re.MULTILINE)
-    assert list(map(int, listed)) == list(Status)
+    cells = re.findall(r"^\| ([\d, ]+) \|", (ROOT / "docs/ci.md").read_text(), re.MULTILINE)
+    assert sorted(map(int, ",".join(cells).split(","))) == list(Status)

@@ -120,9 +120,12 @@ class SpreadConfig(StudyConfig):
 
     # Where the processes met is no part of the experiment, and a stored run holds no address.
     hosts: Hosts = Field(
-        Hosts(), exclude=True, description="For several processes: coordinator, count and id; or detect"
+        Hosts(),
+        exclude=True,
+        description="For several processes: hosts.coordinator=HOST:PORT, hosts.count and hosts.id; "
+        "or hosts.detect=slurm, ompi, gcetpu or gketpu",
     )
-    mesh: Mesh = Field(Mesh(), description="Devices among which examples are split (data), and weights (model)")
+    mesh: Mesh = Field(Mesh(), description="mesh.data devices split a batch, and mesh.model devices split each weight")
 
 
 class PlannedConfig(SpreadConfig):
@@ -197,10 +200,13 @@ class TextSpec(NamedTuple):
 
 
 class TextKeys(Record):
-    text: Location = Field("bundled:passages", description="A text, CSV, TSV, JSON or Parquet file, or a folder")
+    text: Location = Field(
+        "bundled:passages",
+        description="Texts or conversations: a text, CSV, TSV, JSON or Parquet file, a folder, or bundled:NAME",
+    )
     text_field: str = Field("text", min_length=1, description="The column or field that holds each row's text")
-    encoding: Encoding = Field("utf-8", description="The text's encoding")
-    max_tokens: Count | None = Field(None, description="A cap on tokens in all")
+    encoding: Encoding = Field("utf-8", description="The text's encoding, such as utf-16 or cp1252; none is guessed")
+    max_tokens: Count | None = Field(None, description="Read no more than this many tokens of the text")
 
     @property
     def text_spec(self) -> TextSpec:
