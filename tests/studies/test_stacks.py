@@ -29,6 +29,7 @@ def scale(folder, factors):
 LOUD_MLP = {"model.layers.1.mlp.up_proj.weight": 2**17, "model.layers.1.mlp.down_proj.weight": 2**-17}
 LOUD_WO = {"encoder.block.0.layer.1.DenseReluDense.wo.weight": 2**17}
 LOUD_DOWN = {"model.layers.1.mlp.down_proj.weight": 2**17}
+LOUD_GAIN = {"model.layers.1.post_feedforward_layernorm.weight": 2**17}
 # The FP16 ones overflow without their fix. The last item is the matrices that must be in FP32, and no others.
 IN_TRANSFORMERS = {
     "a loud activation": ("llama", LOUD_MLP, "fp16", ["activation", "layers.1.mlp.down"], r"layers.1.mlp.(up|down)"),
@@ -47,7 +48,7 @@ IN_TRANSFORMERS = {
         ["residual", "encoder.layers.0.mlp.down"],
         r"\.wo|0.layer.0.Self\w+\.o",
     ),
-    "a loud stream": ("llama", LOUD_DOWN, "fp16", ["residual", "layers.1.mlp.down"], "0.self_attn.o|1.mlp.down"),
+    "a loud stream": ("gemma3", LOUD_GAIN, "fp16", ["residual"], "0.self_attn.o"),
     "a norm after it": ("gemma3", LOUD_DOWN, "fp16", ["layers.1.mlp.down"], "1.mlp.down"),
     "experts": ("mixtral", {}, "bf16", ["router", "layers.1.mlp.experts.up"], "mlp.gate|1.mlp.experts"),
 }
@@ -126,3 +127,11 @@ def test_a_stack_that_cannot_take_a_fix_says_why(family, base, reasons, copy_che
     offers = Offered(copy_checkpoint(family), base, "*layers.0.mlp.up").by_stack
     assert offers.keys() == reasons.keys()
     assert all(isinstance(offers[stack], Inexpressible) and reasons[stack] in offers[stack].reason for stack in offers)
+
+
+def test_what_a_stack_cannot_express_is_said_and_left_out_of_its_kl(tiny):
+    offered = Offered(tiny, "fp16", "scores", "layers.{0,1}.attention.rope")
+    (rope,) = (site for site in offered.programs.sites if site.scope == "layers.1.attention.rope" and not site.guard)
+    in_transformers, in_flax = offered.by_stack.values()
+    assert in_transformers.remarks.endswith("cannot widen layers.0-1.attention.rope.")
+    assert in_transformers.regime.narrows(rope) and not in_flax.regime.narrows(rope)

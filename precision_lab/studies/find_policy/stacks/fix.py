@@ -66,6 +66,12 @@ class Fix:
         return {scope for scope, site in self.linears.items() if (r := self.regime.recipe_at(site)) and r.weights}
 
     @property
+    def beyond_linear_layers(self) -> list[str]:
+        """A remark for a stack's code that quantises linear layers alone, if the fix quantises more."""
+        has_more = any(self.regime.recipe_at(site) for site in self.sites if "linear" not in site.roles)
+        return ["This code leaves attention and the KV cache unquantised."] * has_more
+
+    @property
     def is_plain_checkpoint(self) -> bool:
         """Whether Transformers would load it as the floats that were measured."""
         checkpoint = self.checkpoint

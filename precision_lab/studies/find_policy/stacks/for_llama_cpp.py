@@ -49,13 +49,15 @@ def translate(fix: Fix) -> Translation | Inexpressible:
     regime = get_regime("fp32").model_copy(update={"name": "llama.cpp", "rules": rules})
     stored = {fix.weights[scope].path: kind for scope, kind in (types | {"embed": wide}).items()}
     sizes = {scope: math.prod(fix.weights[scope].shape) for scope in types}
+    remark = (
+        f"It has types of its own, so this was measured in {narrow} in place of {fix.recipe}, with the wide layers and "
+        f"the embedding in {wide}, and with the 8-bit activations of its kernels. model.gguf is the unquantised file."
+    )
     return Translation(
         " \\\n  ".join([f"llama-quantize {flags[0]}", *flags[1:], f"model.gguf fixed.gguf {narrow}"]),
         "sh",
         regime,
-        f"It has types of its own, so this was measured in {narrow} in place of {fix.recipe}, with the wide layers "
-        f"and the embedding in {wide}, and with the 8-bit activations of its kernels. "
-        "model.gguf is the unquantised file.",
+        " ".join([remark, *fix.beyond_linear_layers]),
         sum(size * _bits(types[scope]) for scope, size in sizes.items()) / sum(sizes.values()),
         _AsCandidate(regime.name, _InTypes(checkpoint, stored), regime),
     )

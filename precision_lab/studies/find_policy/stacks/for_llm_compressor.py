@@ -44,22 +44,20 @@ def translate(fix: Fix) -> Translation | Inexpressible:
     rows = math.gcd(*(fix.weights[scope].shape[-1] for scope in quantized))
     scheme = _of_floats(fix.recipe) if isinstance(fix.recipe.weights.format, Format) else _of_integers(fix.recipe, rows)
     assert scheme.recipe.weights and scheme.recipe.weights.block
-    if (block := scheme.recipe.weights.block) != ROW and block[0] == 1 and rows % block[1]:
+    if (block := scheme.recipe.weights.block) != ROW and rows % block[1]:
         return Inexpressible(f"Its groups of {block[1]} values do not divide the rows of this model.")
 
     remarks = [f"This was measured as {scheme.name}, rounded to nearest, in BF16."]
     remarks += ["It needs calibration data for its activations' scales."] * (scheme.name == "NVFP4")
     if ignored - asked - {HEAD}:
         remarks.append("Layers that are fused into one, by the model or by vLLM, are left wide together.")
-    if any(fix.regime.recipe_at(site) for site in fix.sites if "linear" not in site.roles):
-        remarks.append("It leaves attention and the KV cache unquantised.")
     listed = [f'r"re:{pattern}{_ending(pattern)}"' for pattern in fix.module_patterns(ignored)]
     rules = fix.rules(ignored, format=BF16)
     return Translation(
         _CODE.format(scheme=scheme.arguments, ignored=lines_of(listed, indent=8)),
         "python",
         get_regime("bf16_fused").model_copy(update={"name": "llm-compressor", "recipe": scheme.recipe, "rules": rules}),
-        " ".join(remarks),
+        " ".join([*remarks, *fix.beyond_linear_layers]),
     )
 
 

@@ -51,16 +51,16 @@ def translate(fix: Fix) -> Translation | Inexpressible:
     promoted |= {_beside(scope, "activation") for scope in wide if re.fullmatch(r".*\.(gate|up)", scope)}
     rules = fix.rules((wide | promoted) & {site.scope for site in fix.sites}, format=FP32)
     regime = get_regime(f"{fix.dtype}_fused").model_copy(update={"name": "Transformers", "rules": rules})
-    lacking = {
+    lacking = fold_layers(
         site.scope
         for site in fix.sites
         if fix.regime.decide(site) != fix.base.decide(site) and regime.narrows(site)
         if not {"scores", "softmax"} & set(site.roles) and not site.scope.endswith("embed")
-    }
+    )
     remarks = ["Its default attention is fused, and keeps the scores in FP32."]
     remarks += ["It always keeps T5's wo in FP32, and so the residual stream."] * bool(own_list)
     if lacking:
-        remarks.append(f"It lists only modules with weights, so {', '.join(fold_layers(sorted(lacking)))} stay narrow.")
+        remarks.append(f"It lists only modules with weights, and cannot widen {', '.join(lacking)}.")
     return Translation(_code(fix, wide, narrowed), "python", regime, " ".join(remarks))
 
 
@@ -69,7 +69,7 @@ def _wide_modules(fix: Fix, asked: set[str], own_list: set[str], has_wide_stream
     wide = {scope for scope, site in fix.linears.items() if fix.regime.decide(site)[0] != fix.dtype} | own_list
     wide |= {_beside(s, "up") for s in wide if s.endswith(".down") and _beside(s, "activation") in asked}
     if has_wide_stream:
-        wide |= _matching(r".*layers\.0\.attention\.out", fix) | _matching(_READS_STREAM, fix)
+        wide |= _matching(rf".*layers\.0\.attention\.out|.*\.post_norm|{_READS_STREAM}", fix)
     for scope in list(wide):
         wide.add(_beside(scope, "post_norm" if re.fullmatch(_WRITES_TO_STREAM, scope) else "norm"))
     if HEAD in wide:
