@@ -70,7 +70,7 @@ def test_commands_and_yaml_parse(page, tmp_path, monkeypatch):
     Path("fix.yaml").write_text("base: fp16")  # the tutorial makes it
     text = "\n".join(blocks(page, "sh")).replace("\\\n", " ")
     for command in re.findall(COMMAND, text):
-        verb, *words = shlex.split(command.removesuffix(" &"), comments=True)
+        verb, *words = shlex.split(re.split(r" [&>|]", command)[0], comments=True)
         assert verb in cli._VERBS
         if verb == "run":
             keys = parse_overrides(word for word in words if not word.startswith("--"))

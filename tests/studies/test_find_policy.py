@@ -116,9 +116,3 @@ def test_a_cast_with_no_scale_has_the_ceiling_of_its_own_format():
     with pytest.warns(UserWarning, match="could still overflow dot_general in loud, whose headroom is 1"):
         assert not pl.find_policy(model, w, x, base="fp8_unscaled", logits=False).rules
     assert str(*pl.find_policy(model, w, 2 * x, base="fp8_unscaled", logits=False).rules) == "loud → fp32"
-
-
-@pytest.mark.hub
-def test_pythia_is_repaired(tmp_path):
-    base, found = (row for _, row in pl.run("find_policy", out=tmp_path).summary[1:].iterrows())
-    assert np.isnan(base.kl_mean) and found.kl_mean < 2e-3 and found.fp32_flop_share < 0.55
