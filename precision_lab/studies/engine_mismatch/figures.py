@@ -62,7 +62,7 @@ def _as_html(worst_tokens: pd.DataFrame) -> str:
 CHARTS = [
     Chart(
         error_by_step, "by_position", "regime step logprob_rmse", "Error along the rollouts",
-        "Against FP32. An engine whose line climbs away from the others has a fault in its positions or its cache.",
+        "Against FP32. If the engine's line climbs away from the others, suspect its positions, cache or attention.",
     ),
     Chart(
         error_by_probability, "by_probability", "regime probability logprob_rmse", "Error by the token's probability",
