@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from safetensors.numpy import load_file, save_file
+from scipy.special import log_softmax
 
 import precision_lab as pl
 from precision_lab.analysis.divergence import summarise
@@ -41,6 +42,8 @@ def test_perplexity_and_the_choice_of_experts_are_those_of_transformers(name):
     windows, programs = [Window(0, expected["tokens"].astype(np.int32))], Programs(model, get_backend())
     positions = compare_regimes(model, windows, [FP32], programs, routed=True).positions
     assert summarise(positions).perplexity[0] == pytest.approx(expected["perplexity"], rel=1e-4)
+    places, log_p = expected["positions"][:-1], log_softmax(expected["logits"][:-1].astype(float), -1)
+    assert_allclose(positions.nll[places], -log_p[np.arange(len(places)), expected["tokens"][places + 1]], atol=3e-4)
 
     stages = run_stages(model, programs, [FP32], make_batches(windows), replay=Replay((), list))
     chosen = [streams[FP32][0].routing.experts[0] for stage, streams in stages if stage.active_experts]

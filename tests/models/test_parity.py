@@ -13,7 +13,8 @@ from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import read_weights
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/expected.npz"))
+# test_experts.py has those with a perplexity.
+CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/expected.npz") if "perplexity" not in np.load(path))
 
 
 @pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda folder: folder.name)
