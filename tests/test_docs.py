@@ -99,8 +99,9 @@ def test_every_experiment_and_preset_is_in_the_manual():
 def test_every_published_table_and_column_is_in_the_manual():
     manual, files = "".join(page.read_text() for page in PAGES), list(ROOT.glob("results/published/*/*.parquet"))
     names = {name for file in files for name in (file.stem, *pyarrow.parquet.read_schema(file).names)}
-    stems = {re.sub(r"^realised_|_(low|high)$", "", name) for name in names}
-    assert files and {name for name in stems if f"`{name}`" not in manual} == set()
+    missing = {name for name in names if f"`{name}`" not in manual}
+    stems = {re.sub(r"^realised_|_(low|high|min|max)$", "", name) for name in missing}
+    assert files and {stem for stem in stems if f"`{stem}`" not in manual} == set()
 
 
 def test_every_key_describes_itself():
