@@ -5,6 +5,7 @@ byte-level tokenizer.
 """
 
 import argparse
+import functools
 import re
 import subprocess
 import tempfile
@@ -12,17 +13,35 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.special import log_softmax
 
 import precision_lab as pl
+from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.source import locate
+from precision_lab.models.staged import Stream, read_weights
 from tests.gguf_files import convert, quantize, read_logits_file
 
 LENGTH = 512
+SCORED = slice(LENGTH // 2, LENGTH - 1)  # by llama-perplexity
+CUTOFF = -16  # it leaves out of each sum the tokens whose log-probability in the base is lower
 FP32_CACHE = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
 
 
 def llama_cpp(*words: object) -> str:
     return subprocess.run(list(map(str, words)), check=True, capture_output=True, text=True).stdout
+
+
+def log_probs(name: str | Path, tokens: np.ndarray) -> np.ndarray:
+    model, compiled = open_pretrained(str(name)), functools.cache(pl.jit)
+    weights = {path: values.astype(np.float32) for path, values in read_weights(model).items()}
+    stream = Stream(tokens, np.broadcast_to(np.arange(LENGTH), tokens.shape))
+    for stage in model.stages:
+        stream = compiled(stage.apply)(stage.pick(weights), stream)
+    return log_softmax(np.float64(np.asarray(stream.hidden)[:, SCORED] @ weights[model.head.weight.path].T), axis=-1)
+
+
+def truncated_kl(p: np.ndarray, q: np.ndarray) -> float:
+    return np.sum(np.exp(p) * (p - q), axis=-1, where=p > CUTOFF).mean()
 
 
 def compare(model: str, text: Path, windows: int, mixtures: list[str], scratch: Path) -> pd.DataFrame:
@@ -45,18 +64,17 @@ def compare(model: str, text: Path, windows: int, mixtures: list[str], scratch: 
     perplexity(f16, usual := scratch / "f16.logits")
     perplexity(convert(folder, scratch / "f32.gguf", "F32"), exact := scratch / "f32.logits", *FP32_CACHE)
     tokens, _ = read_logits_file(usual)
-    columns = {}
+    reference, columns = log_probs(model, tokens), {}
     for mixture, file in files.items():
         positions = run.table("positions").groupby("regime").get_group(file.name)
         np.testing.assert_array_equal(positions.token_id, tokens.ravel(), "The two read different tokens.")
         llama_cpp("llama-quantize", "--allow-requantize", file, decoded := scratch / "decoded.gguf", "F32")
         columns[mixture] = {
+            "llama-perplexity, in batches too small for BLAS": mean_kl(file, usual, "-ub", "16"),
             "llama-perplexity, as it is usually run": mean_kl(file, usual),
-            "with an FP32 base and an FP32 cache": mean_kl(file, exact, *FP32_CACHE),
-            "and with the weights decoded to F32 first": mean_kl(decoded, exact, *FP32_CACHE),
-            "kl_vs_fp32, at the same positions": positions.kl[
-                positions.position.between(LENGTH // 2, LENGTH - 2)
-            ].mean(),
+            "with an FP32 base, an FP32 cache and decoded weights": mean_kl(decoded, exact, *FP32_CACHE),
+            "our logits, without the tokens that it leaves out": truncated_kl(reference, log_probs(file, tokens)),
+            "kl_vs_fp32, at the same positions": positions.kl.to_numpy().reshape(tokens.shape)[:, SCORED].mean(),
             "kl_vs_fp32, at all positions": positions.kl.mean(),
             "bits a weight": run.table("summary").set_index("regime").bits_per_weight[file.name],
         }

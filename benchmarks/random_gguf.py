@@ -62,14 +62,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the file is written there, unless it is there already")
     parser.add_argument("--text", default="bundled:paragraph")
+    parser.add_argument("--tokens", type=int, default=32)
     args = parser.parse_args()
     if not (file := args.folder / "q4_k.gguf").exists():
         shapes = {name: tensor.shape for name, tensor in list_tensors(locate(str(args.folder))).items()}
         write_header(file, json.loads((args.folder / "config.json").read_text()), shapes)
         append_weights(file, shapes)
     with tempfile.TemporaryDirectory() as out:
-        keys = {"model": args.folder, "text": args.text, "regimes": "fp32", "candidates": file, "out": out}
-        whole_process("FP32 and the candidate", run_command("kl_vs_fp32", **keys))
+        keys = {"model": args.folder, "text": args.text, "max_tokens": args.tokens, "regimes": "fp32"}
+        whole_process("FP32 and the candidate", run_command("kl_vs_fp32", **keys, candidates=file, out=out))
 
 
 if __name__ == "__main__":
