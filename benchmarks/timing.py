@@ -24,7 +24,7 @@ def whole_process(label: str, command: Sequence[str], environment: Mapping[str, 
         sys.exit(f"{label} failed")
     gigabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     cost = Cost(time.perf_counter() - start, gigabytes, output, usage.ru_utime + usage.ru_stime)
-    print(f"{label}: {cost.seconds:.1f} s, {cost.gigabytes:.2f} GB", flush=True)
+    print(f"{label}: {cost.seconds:.1f} s, {gigabytes:.2f} GB, {cost.cpu_seconds:.1f} s of CPU", flush=True)
     return cost
 
 

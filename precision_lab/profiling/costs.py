@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from precision_lab.data.windows import Window, make_batches
+from precision_lab.evaluation.programs import blank_stream
 from precision_lab.models.staged import Architecture, forward, opening_stream, shapes_of, weights_of
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.presets import get_regime
@@ -88,6 +89,23 @@ def count_costs(model: Architecture, window: Window) -> Costs:
     costs = Costs.empty(batch.size)
     counted = functools.partial(call_in, get_regime("fp32"), functools.partial(forward, model), tap=costs.count)
     jax.eval_shape(counted, shapes_of(weights_of(model)), opening_stream(batch))
+    return costs
+
+
+def count_weights(model: Architecture) -> Costs:
+    """Only the `weights` of `count_costs`, and far sooner: each kind of stage is traced once."""
+
+    def count(fn: Callable[..., Any], *args: Any) -> Counter[Site]:
+        own = Costs.empty(0)
+        jax.eval_shape(functools.partial(call_in, get_regime("fp32"), fn, tap=own.count), *args)
+        return own.weights
+
+    stream, costs = blank_stream(model, 1, 2, source_length=2), Costs.empty(0)
+    kinds = {stage.apply: stage for stage in model.stages}
+    counts = {apply: count(apply, shapes_of(stage.weights), stream) for apply, stage in kinds.items()}
+    for stage in model.stages:
+        costs.weights.update({site.under(stage.scope): n for site, n in counts[stage.apply].items()})
+    costs.weights.update(count(model.head, stream.hidden, jax.ShapeDtypeStruct(model.head.weight.shape, "float32")))
     return costs
 
 

@@ -11,6 +11,7 @@ from precision_lab.models.differences import other_settings
 from precision_lab.models.families import read_config
 from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import read_weights
+from precision_lab.profiling.costs import count_costs, count_weights
 from precision_lab.studies.candidates import open_candidate
 from precision_lab.studies.experiments import get_experiment
 from precision_lab.studies.inputs import open_inputs
@@ -77,6 +78,11 @@ def test_each_tensor_has_its_error_and_its_bits(run, tiny, halved):
     assert rows.relative_error.to_dict() == pytest.approx(expected, rel=1e-5)
     assert any(f"halved lost most, relative to each tensor's norm, in {HURT} (F16, 10%)" in s for s in run.findings)
     assert run.summary.bits_per_weight[:3].tolist() == [32, 16, 16]
+
+
+def test_weights_are_counted_by_stage_as_in_a_whole_pass(copy_checkpoint):
+    inputs = open_inputs(str(copy_checkpoint("t5")), TextSpec("bundled:paragraph"), 8)
+    assert count_weights(inputs.pretrained).weights == count_costs(inputs.pretrained, inputs.windows[0]).weights
 
 
 def test_its_config_names_the_same_candidates_again(run):

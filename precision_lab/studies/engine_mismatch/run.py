@@ -89,7 +89,7 @@ def _measure(
     return Outcome(
         tables=tables,
         display=findings.display(summary, tables["trainers"], config.clip),
-        findings=[*answer, *doubts],
+        findings=[*answer, *doubts, *(remark for each in candidates for remark in each.remarks())],
         next_steps=[step],
         notes=[
             *findings.details(tables["trainers"], tables["worst_tokens"], config.clip),

@@ -10,7 +10,7 @@ from precision_lab.analysis.ranking import worst
 from precision_lab.models.staged import count_parameters, weights_of
 from precision_lab.models.weights.tensors import DTYPES
 from precision_lab.numerics.regime import Regime
-from precision_lab.profiling.costs import count_costs
+from precision_lab.profiling.costs import count_weights
 from precision_lab.report.numbers import percent, scientific
 from precision_lab.studies.base import Outcome
 from precision_lab.studies.candidates import Opened
@@ -21,7 +21,7 @@ from precision_lab.studies.kl_vs_fp32.findings import display
 def with_candidates(
     outcome: Outcome, inputs: Inputs, regimes: Sequence[Regime], candidates: Sequence[Opened]
 ) -> Outcome:
-    costs = count_costs(inputs.pretrained, inputs.windows[0])
+    costs = count_weights(inputs.pretrained)
     parameters = count_parameters(weights_of(inputs.pretrained).values())
     bits = [
         *(costs.bits_per_weight(regime, parameters) for regime in regimes),
@@ -34,13 +34,8 @@ def with_candidates(
         outcome,
         tables={**outcome.tables, "summary": summary, "tensors": tensors},
         display=display(summary),
-        findings=[
-            *outcome.findings,
-            *remarks,
-            *_ranking(summary[len(regimes) :]),
-            *_losses(tensors),
-            *_gguf(candidates),
-        ],
+        findings=[*outcome.findings, *remarks, *_ranking(summary[len(regimes) :]), *_losses(tensors)],
+        notes=[*outcome.notes, *_about_gguf(candidates)],
         identity={**outcome.identity, "candidates": {each.name: each.identity() for each in candidates}},
     )
 
@@ -65,12 +60,12 @@ def _ranking(rows: pd.DataFrame) -> list[str]:
     return [f"From the closest candidate to the farthest: {', '.join(ranked)}."]
 
 
-def _gguf(candidates: Sequence[Opened]) -> list[str]:
+def _about_gguf(candidates: Sequence[Opened]) -> list[str]:
     if not any(candidate.pretrained.source.ggufs for candidate in candidates):
         return []
     return [
-        "A GGUF file's weights are decoded and multiplied in its regime. llama.cpp also rounds activations and its "
-        "KV cache, which adds to the KL: exp=engine_mismatch measures a running server."
+        "A GGUF file's weights are decoded and multiplied in its regime. llama.cpp's own kernels also round "
+        "activations, which adds to the KL: exp=engine_mismatch measures a running server."
     ]
 
 

@@ -18,7 +18,7 @@ from precision_lab.models.differences import other_settings
 from precision_lab.models.pretrained import open_config, open_pretrained
 from precision_lab.models.staged import read_weights
 from precision_lab.numerics.presets import get_regime
-from precision_lab.profiling.costs import count_costs
+from precision_lab.profiling.costs import count_weights
 from precision_lab.studies.candidates import open_candidate
 from precision_lab.studies.inputs import open_inputs
 from precision_lab.studies.keys import CandidateKeys, TextSpec
@@ -160,7 +160,7 @@ def test_bits_and_errors_of_a_mixture_cover_every_expert(name, original, tmp_pat
 
     # MXFP4 takes 4.25 bits for each weight of attention and of the experts, and leaves the router in BF16.
     narrow = sum(t.n_elements for name, t in stored.items() if "blk" in name and t.tensor_type.name == "Q4_0")
-    bits = count_costs(inputs.pretrained, inputs.windows[0]).bits_per_weight(get_regime("mxfp4"), count)
+    bits = count_weights(inputs.pretrained).bits_per_weight(get_regime("mxfp4"), count)
     assert bits == pytest.approx((4.25 * narrow + 16 * (count - narrow)) / count)
 
 
