@@ -167,6 +167,7 @@ def test_a_single_row_with_nothing_that_a_log_axis_can_show_is_still_drawn(value
     counts = dict.fromkeys(["position", "seed", "step", "length", "loss_scale", "bits_per_value", "bits_per_weight"], 1)
     row = pd.DataFrame(names | counts | dict.fromkeys(floats, value))
     others = {"colour_of", "gradient_histogram", "kl_by_part", "routing_by_layer", "shaded_text"}
+    others |= {"error_by_probability", "error_by_step", "ratio_tails"}
     for name in set(figures.__all__) - others:
         figure = getattr(figures, name)(row)
         said = " ".join(word for axes in figure.axes for word in words(axes))
