@@ -2,7 +2,8 @@
 
 For each model it prints the distance from PyTorch in FP32, of outputs and of gradients, and the error of each fused
 preset beside that of really running the module in that dtype. For each language model it finds a fix for FP16,
-applies it in PyTorch, and prints the KL that was predicted beside the real one. `unet` needs diffusers.
+applies it in PyTorch, and prints the KL that was predicted beside the real one. A few positions make most of a
+paragraph's KL, so it does that for more text too, which the search has not seen. `unet` needs diffusers.
 """
 
 import copy
@@ -17,7 +18,8 @@ from sklearn.datasets import load_sample_image
 
 import precision_lab as pl
 
-TEXT = (importlib.resources.files("precision_lab.data") / "bundled/paragraph.txt").read_text()
+BUNDLED = importlib.resources.files("precision_lab.data") / "bundled"
+TEXT, LONG = ((BUNDLED / name).read_text() for name in ("paragraph.txt", "long.txt"))
 DTYPES = {"bf16_fused": torch.bfloat16, "fp16_fused": torch.float16}
 
 
@@ -62,17 +64,24 @@ def unet():
     return model, inputs | {"timestep": torch.tensor([981.0])}
 
 
+def paragraph_and_windows(name):
+    """The tokens of the paragraph, and those of six windows of another text."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    windows = tokenizer([LONG[i * 350 :] for i in range(6)], truncation=True, max_length=64, return_tensors="pt")
+    return tokenizer(TEXT, return_tensors="pt").input_ids, windows.input_ids
+
+
 def pythia():
     name = "EleutherAI/pythia-160m"
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
-    return load(name, transformers.AutoModelForCausalLM, attn_implementation="eager"), {"input_ids": tokens}
+    model = load(name, transformers.AutoModelForCausalLM, attn_implementation="eager")
+    return model, [{"input_ids": tokens} for tokens in paragraph_and_windows(name)]
 
 
 def flan_t5():
     name = "google/flan-t5-small"
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
     model = load(name, transformers.AutoModelForSeq2SeqLM)
-    return model, {"input_ids": tokens, "decoder_input_ids": model.prepare_decoder_input_ids_from_labels(tokens)}
+    shifted = model.prepare_decoder_input_ids_from_labels
+    return model, [{"input_ids": x, "decoder_input_ids": shifted(x)} for x in paragraph_and_windows(name)]
 
 
 MODELS = {
@@ -157,11 +166,13 @@ def main(names):
             for regime, pair in errors(*both).items():
                 print("  {}: {:.2e} predicted, {:.2e} in PyTorch".format(regime, *pair), flush=True)
             continue
-        fix = pl.find_policy(first_output, model, **inputs, base="fp16_fused", logits=True)
-        fixed, kl = kl_of_fix(model, inputs, fix)
+        fix = pl.find_policy(first_output, model, **inputs[0], base="fp16_fused", logits=True)
+        print(name, "; ".join(map(str, fix.rules)))
+        for text, each in zip(["the paragraph", "other text"], inputs, strict=True):
+            fixed, kl = kl_of_fix(model, each, fix)
+            print("  KL on {}: {:.2e} without the fix; {:.2e} predicted, {:.2e} in PyTorch".format(text, *kl))
         narrow = sum(p.numel() for p in fixed.parameters() if p.itemsize == 2) / fixed.num_parameters()
-        print(name, f"[{'; '.join(map(str, fix.rules))}], {narrow:.1%} of the weights in 16 bits")
-        print("  KL {:.2e} without the fix; with it {:.2e} predicted, {:.2e} in PyTorch".format(*kl), flush=True)
+        print(f"  {narrow:.1%} of the weights are in 16 bits", flush=True)
 
 
 if __name__ == "__main__":
