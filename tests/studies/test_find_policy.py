@@ -72,25 +72,30 @@ def outliers(copy_checkpoint):
     return folder
 
 
-OWN = {"base": "bf16", "recipe": {"weights": {"format": "int6", "block": 64, "scale": "fp16"}}}
-
-
-@pytest.mark.parametrize(
-    "base", ["int8", *(pytest.param(b, marks=pytest.mark.slow) for b in ["int4", "nf4", "mxfp4", OWN])]
-)
-def test_the_layer_that_quantising_spoils_is_left_wide(base, outliers, tmp_path):
-    # The budget lies between what that layer costs and what all the others do.
-    wide = pl.get_regime(base).wide_format.name
-    known = pl.get_regime(base).to_dict() | {"name": "known", "rules": [{"scope": "layers.1.mlp.down", "format": wide}]}
-    _, spoilt, best = pl.run("kl_vs_fp32", model=outliers, **SHORT, regimes=[base, known], out=tmp_path).summary.kl_mean
-    keys = {"base": base, "kl_budget": (spoilt + 3 * best) / 4}
-    run = pl.run("find_policy", model=outliers, **SHORT, **keys, out=tmp_path)
-    assert run.table("rules")[["modules", "format"]].to_numpy().tolist() == [["model.layers.1.mlp.down_proj", wide]]
-    assert run.summary.kl_mean_search[2] == pytest.approx(best)
+def test_the_layer_that_quantising_spoils_is_left_wide(outliers, tmp_path):
+    base = {"base": "fp32", "recipe": "int8"}  # in FP32, which halves the parts to try
+    run = pl.run("find_policy", model=outliers, **SHORT, base=base, kl_budget=0.1, out=tmp_path)
+    assert run.table("rules").modules.tolist() == ["model.layers.1.mlp.down_proj"]
+    assert run.summary.meets_budget.tolist() == [True, False, True]
     in_blocks = 3 * 24 * (2 * 64 + 2 * 32 + 3 * 40)
     shares = np.array([0, in_blocks, in_blocks - 24 * 40]) / (in_blocks + 24 * 260)
     assert run.summary.quantized_weight_share.tolist() == pytest.approx(shares)
-    assert run.table("stacks")["stack"].tolist() == ["llm-compressor", "llama.cpp"]
+    compressor, llama_cpp = run.table("stacks").itertuples()
+    assert r"re:model\.layers\.1\.mlp\.down_proj$" in compressor.code and compressor.meets_budget
+    assert f"llama.cpp cannot take this fix. {llama_cpp.remarks}" in run.findings
+
+
+@pytest.mark.parametrize(("base", "wide"), [("int4", "bf16"), ("nf4", "bf16"), ("mxfp4", "fp32"), ("own.yaml", "bf16")])
+def test_each_recipe_is_a_base(base, wide, tmp_path, monkeypatch):
+    def model(weights, x):
+        return pl.scope("outliers")(jnp.dot)(pl.scope("plain")(jnp.dot)(x, weights[0]), weights[1])
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.yaml").write_text("base: bf16\nrecipe: {weights: {format: int5, block: 32, scale: fp16}}")
+    plain, outliers, x = np.random.default_rng(0).standard_normal((3, 32, 32), np.float32)
+    plain[:, 0], outliers[0] = 0, 1000  # which nothing reads, but which sets each block's scale
+    fix = pl.find_policy(model, (plain / 6, outliers / 6), x, base=base, kl_budget=0.1, logits=True)
+    assert list(map(str, fix.rules)) == [f"outliers → {wide}"] and fix.recipe == pl.get_regime(base).recipe
 
 
 @pytest.mark.slow
