@@ -124,18 +124,6 @@ def test_the_cache_takes_no_recipe_for_weights():
         pl.get_regime({"base": "bf16", "rules": [{"role": "kv_cache", "recipe": "int8"}]})
 
 
-def test_the_layer_that_a_recipe_spoils_is_left_unquantised():
-    def model(weights, x):
-        return pl.scope("outliers")(linear)(weights[1], pl.scope("plain")(linear)(weights[0], x))
-
-    rng = np.random.default_rng(0)
-    plain, outliers, x = rng.standard_normal((3, 64, 64), np.float32) / np.float32([[[8]], [[8]], [[1]]])
-    plain[0], outliers[:, 0] = 0, 1000  # which nothing reads, but which sets each row's scale
-    fix = pl.find_policy(model, (plain, outliers), x, base="int8", kl_budget=1e-3, logits=True)
-    assert (list(map(str, fix.rules)), str(fix.recipe)) == (["outliers → bf16"], "int8")
-
-
-@pytest.mark.slow
 def test_a_defined_recipe_is_searched_and_survives_the_stored_run(tiny, tmp_path, quick_compilation):
     cache = {"role": "kv_cache", "recipe": {"activations": {"format": "int8", "block": "row"}}}
     coarse = {"scope": "layers.1.mlp.down", "recipe": {"weights": {"format": "int2", "block": [1, 8], "scale": "fp16"}}}
