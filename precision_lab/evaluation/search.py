@@ -104,8 +104,8 @@ class Search:
         """Parts that meet the budget with none to spare, the costly ones in as few layers as will do."""
         at_risk = set(self.near_the_ceiling([]).scope)  # first, as a probed pass takes the most memory
         chosen = self.prune(self.gather())
-        target = (self.error(chosen) + self.budget) / 2  # half of the room is kept for text that is not seen
-        for part in list(filter(is_costly, chosen)) if target <= self.budget else []:
+        target = self.budget / 2  # the rest is kept for text that is not seen
+        for part in list(filter(is_costly, chosen)) if self.error(chosen) <= target else []:
             chosen = self.confine(chosen, part, at_risk, target)
         return self.prune(chosen)
 

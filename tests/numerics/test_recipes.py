@@ -5,7 +5,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-import yaml
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
@@ -122,17 +121,3 @@ def test_a_recipe_that_means_nothing_is_refused(recipe, message):
 def test_the_cache_takes_no_recipe_for_weights():
     with pytest.raises(pl.InputError, match="KV cache holds activations"):
         pl.get_regime({"base": "bf16", "rules": [{"role": "kv_cache", "recipe": "int8"}]})
-
-
-def test_a_defined_recipe_is_searched_and_survives_the_stored_run(tiny, tmp_path, quick_compilation):
-    cache = {"role": "kv_cache", "recipe": {"activations": {"format": "int8", "block": "row"}}}
-    coarse = {"scope": "layers.1.mlp.down", "recipe": {"weights": {"format": "int2", "block": [1, 8], "scale": "fp16"}}}
-    base = pl.get_regime({"base": "fp32", "rules": [cache, coarse]})
-    keys = {"text": "bundled:paragraph", "max_tokens": 24, "verify_text": "bundled:long", "kl_budget": 0.02}
-    run = pl.run("find_policy", model=tiny, base=base, out=tmp_path, **keys)
-    assert run.table("rules")[["part", "format"]].to_numpy().tolist() == [["layers.1.mlp.down", "fp32"]]
-    weights = 3 * 24 * (2 * 64 + 2 * 32 + 3 * 40) + 24 * 260
-    assert run.summary.quantized_weight_share.tolist() == [0, 24 * 40 / weights, 0]
-    assert run.summary.bits_per_weight.tolist() == pytest.approx([32, 32 - (32 - 4) * 24 * 40 / weights, 32])
-    assert pl.get_regime(run.path / "regime.yaml").rules[1:] == base.rules
-    assert pl.get_regime(yaml.safe_load((run.path / "config.yaml").read_text())["base"]) == base

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 import precision_lab as pl
 from precision_lab.report.numbers import scientific
 from precision_lab.runs.findings import split_code
+from precision_lab.studies.experiments import get_experiment
 from precision_lab.studies.inputs import open_inputs
 from precision_lab.studies.keys import TextSpec
 from tests import real_stacks
@@ -73,15 +74,22 @@ def outliers(copy_checkpoint):
 
 
 def test_the_layer_that_quantising_spoils_is_left_wide(outliers, tmp_path):
-    base = {"base": "fp32", "recipe": "int8"}  # in FP32, which halves the parts to try
+    by_row = {"format": "int8", "block": "row"}
+    cache = {"role": "kv_cache", "recipe": {"activations": by_row}}
+    base = pl.get_regime({"base": "fp32", "recipe": {"weights": by_row}, "rules": [cache]})
     run = pl.run("find_policy", model=outliers, **SHORT, base=base, kl_budget=0.1, out=tmp_path)
     assert run.table("rules").modules.tolist() == ["model.layers.1.mlp.down_proj"]
     assert run.summary.meets_budget.tolist() == [True, False, True]
     in_blocks = 3 * 24 * (2 * 64 + 2 * 32 + 3 * 40)
     shares = np.array([0, in_blocks, in_blocks - 24 * 40]) / (in_blocks + 24 * 260)
     assert run.summary.quantized_weight_share.tolist() == pytest.approx(shares)
+    assert run.summary.bits_per_weight.tolist() == pytest.approx(32 - (32 - 8) * shares)
+    stored = pl.get_regime(run.path / "regime.yaml")
+    assert (stored.recipe, stored.rules[1:]) == (base.recipe, base.rules)
+    assert get_experiment(str(run.path / "config.yaml")).jobs({})[0].config.base == base
     compressor, llama_cpp = run.table("stacks").itertuples()
     assert r"re:model\.layers\.1\.mlp\.down_proj$" in compressor.code and compressor.meets_budget
+    assert compressor.remarks.endswith("the KV cache unquantised.")
     assert f"llama.cpp cannot take this fix. {llama_cpp.remarks}" in run.findings
 
 

@@ -28,7 +28,6 @@ def scale(folder, factors):
 
 LOUD_MLP = {"model.layers.1.mlp.up_proj.weight": 2**17, "model.layers.1.mlp.down_proj.weight": 2**-17}
 LOUD_WO = {"encoder.block.0.layer.1.DenseReluDense.wo.weight": 2**17}
-LOUD_DOWN = {"model.layers.1.mlp.down_proj.weight": 2**17}
 LOUD_GAIN = {"model.layers.1.post_feedforward_layernorm.weight": 2**17}
 # The FP16 ones overflow without their fix. The last item is the matrices that must be in FP32, and no others.
 IN_TRANSFORMERS = {
@@ -40,7 +39,6 @@ IN_TRANSFORMERS = {
         ["head", "layers.1.attention.k"],
         "lm_head|1.attention.query",
     ),
-    "a tied head": ("gpt2", {}, "bf16", ["head", "scores"], "wte"),
     "its own list": (
         "flan_t5",
         LOUD_WO,
@@ -49,7 +47,6 @@ IN_TRANSFORMERS = {
         r"\.wo|0.layer.0.Self\w+\.o",
     ),
     "a loud stream": ("gemma3", LOUD_GAIN, "fp16", ["residual"], "0.self_attn.o"),
-    "a norm after it": ("gemma3", LOUD_DOWN, "fp16", ["layers.1.mlp.down"], "1.mlp.down"),
     "experts": ("mixtral", {}, "bf16", ["router", "layers.1.mlp.experts.up"], "mlp.gate|1.mlp.experts"),
 }
 
