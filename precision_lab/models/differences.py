@@ -55,12 +55,11 @@ def other_shape(original: Architecture, other: Architecture) -> str | None:
 
 def other_settings(original: DecoderConfig, other: DecoderConfig) -> list[str]:
     """For two models of one shape, each setting by which they would compute otherwise from the same weights."""
-    configs = [replace(c, score_scales=tuple(map(c.score_scale, range(c.layers)))) for c in (other, original)]
+    first, second = (replace(c, score_scales=tuple(map(c.score_scale, range(c.layers)))) for c in (other, original))
     return [
         f"{_NAMES.get(name, name)} is {_spelt(own)}{where}, and the original's is {_spelt(theirs)}"
-        for field in fields(DecoderConfig)
-        if field.name not in _NO_SETTINGS
-        for name, own, theirs, where in _unlike(field.name, *(getattr(c, field.name) for c in configs), other.head_size)
+        for key in (field.name for field in fields(DecoderConfig) if field.name not in _NO_SETTINGS)
+        for name, own, theirs, where in _unlike(key, getattr(first, key), getattr(second, key), other.head_size)
     ]
 
 
