@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import precision_lab as pl
-from precision_lab import cli
+from precision_lab import cli, figures
 from precision_lab.devices import compiler
 from precision_lab.devices.haste import hasty_options
 from precision_lab.numerics.presets import presets
@@ -94,6 +94,13 @@ def test_every_experiment_and_preset_is_in_the_manual():
     experiments, regimes = ((ROOT / f"docs/{name}.md").read_text() for name in ("experiments", "regimes"))
     assert [each.name for each in list_experiments() if f"`{each.name}`" not in experiments] == []
     assert [name for name in presets() if f"`{name}`" not in regimes] == []
+
+
+def test_every_page_and_public_name_is_in_the_manual():
+    readme, manual = (ROOT / "README.md").read_text(), "".join(page.read_text() for page in PAGES)
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [name for name in pl.__all__ if not re.search(rf"pl\.{name}\b", manual)] == []
+    assert [name for name in figures.__all__ if f"`{name}`" not in manual] == []
 
 
 def test_every_published_table_and_column_is_in_the_manual():
