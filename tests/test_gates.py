@@ -18,6 +18,7 @@ from precision_lab.runs.findings import split_code, with_code
 from precision_lab.runs.results import open_run
 from precision_lab.runs.store import RunFolder
 from precision_lab.runs.verdicts import tripping, verdicts_of
+from precision_lab.studies.commands import next_step
 from precision_lab.studies.experiments import get_experiment, parse_overrides
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -41,6 +42,12 @@ def stored(folder, study="kl_vs_fp32", findings=(), **tables):
     return open_run(made.path)
 
 
+def job_in(finding):
+    given = parse_overrides(shlex.split(split_code(finding)[1].partition(" run ")[2]))
+    (job,) = get_experiment(given.pop("exp")).jobs(given)
+    return job
+
+
 def test_the_verdicts_come_first_and_the_gate_can_raise(run):
     assert run.verdicts["fp16"] == "safe" and run.verdicts["coarse"] in ("degraded", "broken")
     assert [finding.split(":")[0].split(",")[0] for finding in run.findings[:2]] == [
@@ -52,11 +59,23 @@ def test_the_verdicts_come_first_and_the_gate_can_raise(run):
 
 
 def test_the_next_command_asks_about_the_same_model_text_and_regime(run, tiny):
-    _, words = split_code(run.answer[-1])[1].split(" run ")
-    given = parse_overrides(shlex.split(words))
-    (job,) = get_experiment(given.pop("exp")).jobs(given)
+    job = job_in(run.answer[-1])
     assert (job.config.model, job.config.text, job.config.seq_len) == (str(tiny), "bundled:paragraph", 48)
     assert job.config.kl_budget == 0.01 and pl.get_regime(COARSE) in job.config.regimes_used()
+
+
+def test_a_search_that_is_suggested_is_not_verified_on_its_own_text():
+    (before,) = get_experiment("rope_positions").jobs({})
+    config = job_in(next_step("fix it", "find_policy", before.config, base="bf16")).config
+    assert config.text == "bundled:long" != config.verify_text
+
+
+@pytest.mark.parametrize("path", ["my runs/a,b.yaml", "it's/🙂.yaml"])
+def test_a_command_keeps_a_path_whole(path, tmp_path):
+    (file := tmp_path / path).parent.mkdir()
+    file.write_text("{name: mine, base: bf16}")
+    config = job_in(next_step("verify it", "kl_vs_fp32", model=str(file.parent), regimes=[str(file)])).config
+    assert (config.model, config.regimes[1].name) == (str(file.parent), "mine")
 
 
 @pytest.mark.parametrize(("share", "status"), [(1.01, 0), (0.99, 1)])
@@ -102,6 +121,21 @@ def test_a_figure_moves_when_it_leaves_the_intervals(new, change, tmp_path):
         stored(tmp_path, summary=[dict(zip(columns, row, strict=True), regime="a")]) for row in [(1, 0.8, 1.3), new]
     ]
     assert compare_runs(*runs, tolerance=0.25).table.change.tolist() == [change]
+
+
+@pytest.mark.parametrize(
+    ("rows", "now"),
+    [
+        ([{"format": "fp16", "scope": scope, "to_zero_fraction": 0.0} for scope in "ab"], {"to_zero_fraction": 0.5}),
+        ([{"format": "fp16", "realised_to_zero_fraction": 0.0}], {"realised_to_zero_fraction": 0.5}),
+        ([{"format": "fp16", "overflow": 0, "nonfinite": 0}], {"nonfinite": 1}),
+        ([{"regime": "custom", "kl_mean": 0.1}] * 2, {"kl_mean": 0.2}),
+        ([{"regime": "fp32", "verdict": "within", "difference": 0.0}], {"verdict": "failed"}),
+    ],
+)
+def test_no_row_escapes_a_comparison(rows, now, tmp_path):
+    old, new = stored(tmp_path, summary=rows), stored(tmp_path, summary=[rows[0] | now, *rows[1:]])
+    assert compare_runs(old, new, tolerance=0.25).is_worse
 
 
 def test_a_gate_is_not_passed_by_measuring_less_or_by_failing(run, cli, tmp_path):

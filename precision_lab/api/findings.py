@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from precision_lab.analysis.budgets import KL_BUDGET
 from precision_lab.analysis.ranking import worst
 from precision_lab.evaluation.audit import Audit
 from precision_lab.evaluation.subjects import Measurement
@@ -36,16 +37,14 @@ def cause(found: Audit) -> list[str]:
     return [f"First at fault is {place}, which {how if fault.headroom < 1 else 'turns non-finite'}. {EFFECTS[kind]}"]
 
 
-def after_compare(verdicts: Mapping[Regime, str]) -> list[str]:
+def after_compare(verdicts: Mapping[Regime, str], options: Mapping[str, Any]) -> list[str]:
     faulty = [regime for regime, verdict in verdicts.items() if verdict in ("degraded", "broken")]
-    return [
-        with_code("Next, find the operation at fault:", f"pl.audit(model, *inputs, regime={_spelt(regime)})")
-        for regime in faulty[:1]
-    ]
+    calls = [f"pl.audit(model, *inputs, regime={_spelt(regime)}{_carried(options)})" for regime in faulty[:1]]
+    return [with_code("Next, find the operation at fault:", call) for call in calls]
 
 
-def after_audit(regime: Regime, *, is_pytorch: bool) -> str:
-    lines = [f"fix = pl.find_policy(model, *inputs, base={_spelt(regime)})"]
+def after_audit(regime: Regime, options: Mapping[str, Any], *, is_pytorch: bool) -> str:
+    lines = [f"fix = pl.find_policy(model, *inputs, base={_spelt(regime)}{_carried(options)})"]
     lines += ["fixed = pl.apply_to_torch(model, fix, *inputs)" if is_pytorch else "fixed = pl.autocast(model, fix)"]
     return with_code("Next, find the cheapest fix and apply it:", "\n".join(lines))
 
@@ -58,13 +57,16 @@ def about_formats(table: pd.DataFrame, regime: Regime) -> list[str]:
     return [f"{regime.name} runs {counts or 'no float operation'}.", *notes[:5]]
 
 
-def about_tracking(table: pd.DataFrame, steps: int, nonfinite_steps: int) -> list[str]:
+def about_tracking(table: pd.DataFrame, over: str, steps: int, nonfinite_steps: int) -> list[str]:
     """For each format, the loss scale that was in force, or else the lowest that was asked for."""
     sentences = []
     for fmt, own in table.groupby("format", sort=False):
         rows = own[own.in_force] if own.in_force.any() else own[own.loss_scale == own.loss_scale.min()]
         zeros, overflows = ((rows.nonzero * rows[f"{fate}_fraction"]).fillna(0) for fate in ("to_zero", "overflow"))
-        opening = f"{fmt} at loss scale {power(rows.loss_scale.iloc[0])}"
+        scale = power(rows.loss_scale.iloc[0])
+        opening = (
+            f"{fmt} at each step's loss scale, now {scale}," if own.in_force.any() else f"{fmt} at loss scale {scale}"
+        )
         sentences += [
             f"{opening} {verb} {percent(lost.sum() / rows.nonzero.sum())} of the nonzero gradients, "
             f"most of them in {worst(rows, lost).scope.iloc[0] or 'the parameters'}."
@@ -72,7 +74,7 @@ def about_tracking(table: pd.DataFrame, steps: int, nonfinite_steps: int) -> lis
             if lost.any()
         ] or [f"{opening} loses none of the gradients that arrived nonzero."] * bool(steps)
     left_out = f", and {nonfinite_steps:,} with a non-finite gradient left out" * bool(nonfinite_steps)
-    return [*sentences, f"Counted: {count_of(steps, 'step')}{left_out}."]
+    return [*sentences, f"Counted: {'the last of ' * (over.lower() == 'last')}{count_of(steps, 'step')}{left_out}."]
 
 
 def display(summary: pd.DataFrame) -> pd.DataFrame:
@@ -85,6 +87,12 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
         }
 
     return by_column({row.regime: column(row) for row in summary.itertuples()})
+
+
+def _carried(options: Mapping[str, Any]) -> str:
+    """Without them, the next call would judge by another measure."""
+    defaults = {"kl_budget": KL_BUDGET, "logits": None}
+    return "".join(f", {key}={options[key]!r}" for key, default in defaults.items() if options[key] != default)
 
 
 def _spelt(regime: Regime) -> str:

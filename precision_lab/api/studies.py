@@ -87,17 +87,16 @@ def compare(
         rows.append(_compared(regime, truth, measured, kl_budget))
     warn([doubt for row in rows for doubt in row.doubts])
     summary = pd.DataFrame(row.columns for row in rows)
-    verdicts = verdicts_of({"summary": summary})
+    verdicts, options = verdicts_of({"summary": summary}), {"kl_budget": kl_budget, "logits": logits}
     outcome = Outcome(
         tables={"summary": summary},
         display=findings.display(summary),
         findings=[row.finding for row in rows if row.columns["regime"] in verdicts],
-        next_steps=findings.after_compare(dict(zip(resolved, summary.verdict[1:], strict=True))),
+        next_steps=findings.after_compare(dict(zip(resolved, summary.verdict[1:], strict=True)), options),
         identity=_identity(fn),
         gate_tripped=bool(tripping(verdicts, gate)),
     )
-    study = Study("compare", outcome, [fp32, *resolved], {"kl_budget": kl_budget, "logits": logits})
-    return Table.of(study, **_agreement(model))
+    return Table.of(Study("compare", outcome, [fp32, *resolved], options), **_agreement(model))
 
 
 class _Compared(NamedTuple):
@@ -167,16 +166,16 @@ def audit(
     row |= {**found.measurement.figures, "reference": truth.name}
     verdict = findings.verdict_in_words(resolved.name, found.verdict, found.measurement, found.reasons, kl_budget)
     has_a_fix = found.verdict in ("degraded", "broken") and resolved.name != AS_WRITTEN
+    options = {"kl_budget": kl_budget, "headroom": headroom, "logits": logits}
     outcome = Outcome(
         tables={"summary": pd.DataFrame([row]), "operations": found.operations.assign(verdict=found.verdict)},
         display=findings.display(pd.DataFrame([row])),
         findings=[verdict, *findings.cause(found), *found.about_fusion],
-        next_steps=[findings.after_audit(resolved, is_pytorch=bool(model.bridged))] * has_a_fix,
+        next_steps=[findings.after_audit(resolved, options, is_pytorch=bool(model.bridged))] * has_a_fix,
         identity=_identity(fn),
         gate_tripped=bool(tripping({resolved.name: found.verdict}, gate)),
     )
-    study = Study("audit", outcome, [resolved], {"kl_budget": kl_budget, "headroom": headroom, "logits": logits})
-    return Table.of(study, "operations", **row, **_agreement(model))
+    return Table.of(Study("audit", outcome, [resolved], options), "operations", **row, **_agreement(model))
 
 
 def find_policy(
@@ -304,7 +303,7 @@ def underflow_table(opt_state: Any, *, over: str = "all") -> Table:
             "These gradients were computed in FP16, so those that it lost count in zero_fraction, with the true zeros, "
             "and not in to_zero_fraction. gradient_underflow tells them apart on a batch."
         ])  # fmt: skip
-    outcome = Outcome({"summary": table}, pd.DataFrame(), findings.about_tracking(table, **table.attrs))
+    outcome = Outcome({"summary": table}, pd.DataFrame(), findings.about_tracking(table, over, **table.attrs))
     return Table.of(Study("underflow_table", outcome, options={"over": over}), **table.attrs)
 
 

@@ -1,6 +1,7 @@
 """What moved between two stored runs of one study."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from precision_lab.report.numbers import scientific
 from precision_lab.runs.results import Run
 from precision_lab.runs.verdicts import SEVERITY, headline_table
 
-_ROW_KEYS = ("regime", "format", "loss_scale", "kind", "accumulator", "length")
+_ROW_KEYS = ("regime", "format", "loss_scale", "kind", "scope", "accumulator", "length")
 # The figures that are compared, of which more is always worse. Below its floor, a figure is FP32's own noise.
 _FIGURES = {
     "kl_mean": ("mean KL", 1e-7),
@@ -23,6 +24,9 @@ _FIGURES = {
     "difference": ("held-out loss less fp32's", 1e-5),
     "to_zero_fraction": ("share of gradients that become zero", 1e-5),
     "overflow_fraction": ("share of gradients that overflow", 0),
+    "realised_to_zero_fraction": ("share of gradients that its backward pass zeroes", 1e-5),
+    "realised_overflow_fraction": ("share of gradients that overflow in its backward pass", 0),
+    "nonfinite": ("number of values that are not finite", 0),
     "overflow": ("number of weights that overflow", 0),
     "to_zero": ("number of weights that become zero", 0),
     "relative_error": ("relative error", 1e-5),
@@ -78,8 +82,13 @@ def compare_runs(old: Run, new: Run, tolerance: float) -> Changes:
 def _rows(run: Run) -> dict[str, dict[str, Any]]:
     table, verdicts = run.table(headline_table(run.tables)), run.verdicts
     keys = [key for key in _ROW_KEYS if key in table and not (key == "regime" and "loss_scale" in table)]
-    named = {" ".join(str(row[key]) for key in keys): row for row in table.to_dict("records")}
-    return {name: row | {"verdict": verdicts.get(name)} for name, row in named.items()}
+    rows: dict[str, dict[str, Any]] = {}
+    seen: Counter[str] = Counter()
+    for row in table.to_dict("records"):
+        seen[name := " ".join(str(row[key]) for key in keys)] += 1
+        verdict = verdicts.get(name, row.get("verdict"))  # a sound fp32 is not among `verdicts`
+        rows[name + f" ({seen[name]})" * (seen[name] > 1)] = row | {"verdict": verdict}
+    return rows
 
 
 def _changes(
@@ -89,7 +98,7 @@ def _changes(
         change, run = ("added", "new") if old is None else ("lost", "old")
         yield name, None, None, None, change, f"{name} is in the {run} run only."
         return
-    if (was := old["verdict"]) and (now := new["verdict"]):
+    if (was := old["verdict"]) in SEVERITY and (now := new["verdict"]) in SEVERITY:
         change = _direction(SEVERITY[now] - SEVERITY[was])
         yield name, "verdict", was, now, change, f"{name} went from {was} to {now}."
     for column, (label, floor) in _FIGURES.items():

@@ -21,16 +21,16 @@ def headline_table(names: Mapping[str, object] | list[str]) -> str:
 
 
 def verdicts_of(tables: Mapping[str, pd.DataFrame]) -> dict[str, str]:
-    """By regime or candidate. The reference has one only where it is itself at fault."""
+    """By name, and the worst where rows share one. The reference has one only where it is itself at fault."""
     table = tables.get(headline_table(tables), pd.DataFrame())
     if not {"regime", "verdict"} <= set(table):
         return {}
     verdicts = table.verdict.mask(table.negligible, "within") if "negligible" in table else table.verdict
-    return {
-        name: verdict
-        for name, verdict in zip(table.regime, verdicts, strict=True)
-        if verdict in SEVERITY and (name != "fp32" or SEVERITY[verdict] >= SEVERITY["degraded"])
-    }
+    found: dict[str, str] = {}
+    for name, verdict in zip(table.regime, verdicts, strict=True):
+        if verdict in SEVERITY and (name != "fp32" or SEVERITY[verdict] >= SEVERITY["degraded"]):
+            found[name] = max(found.get(name, verdict), verdict, key=SEVERITY.__getitem__)
+    return found
 
 
 def tripping(verdicts: Mapping[str, str], fail_on: str | None) -> dict[str, str]:

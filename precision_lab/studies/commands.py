@@ -19,6 +19,8 @@ def next_step(purpose: str, experiment: str, after: StudyConfig | None = None, *
     if after:
         own, defaults = dict(after), dict(get_experiment(experiment).jobs({})[0].config)
         carried = {key: own[key] for key in _CARRIED if key in own and own[key] != defaults.get(key, own[key])}
+        if "verify_text" in defaults and own.get("text", "").lower() == defaults["verify_text"]:
+            carried["verify_text"] = "bundled:passages"  # a search may not be verified on the text that it read
     words = [f"{key}={_as_typed(value)}" for key, value in {"exp": experiment, **carried, **keys}.items()]
     return with_code(f"Next, {purpose}:", f"python -m precision_lab run {shlex.join(words)}")
 
@@ -30,4 +32,4 @@ def _as_typed(value: Any) -> str:
         value = [abridge(item) if isinstance(item, Regime) else item for item in value]
         if all(str(item).replace("_", "").isalnum() for item in value):
             return ",".join(map(str, value))
-    return value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

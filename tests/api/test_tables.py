@@ -45,6 +45,11 @@ def test_a_gate_raises_with_the_findings(study):
         study(rms_norm, LOUD, fail_on="borken")
 
 
+def test_a_sound_regime_does_not_hide_a_broken_one_of_its_name():
+    with pytest.raises(pl.GateTripped, match="custom is broken"):
+        pl.compare(rms_norm, LOUD, regimes=[{"base": "fp16"}, {"base": "bf16"}], logits=False, fail_on="broken")
+
+
 def test_what_is_unverified_trips_every_gate_but_broken():
     def solve(x):
         return jnp.linalg.cholesky(jnp.diag(x))
@@ -61,6 +66,12 @@ def test_the_calls_that_findings_give_lead_to_a_fix():
     assert "mul in <square>, which reaches 90,000" in audited.findings[1]
     exec("\n".join(audited.findings[-1].split("\n    ")[1:]), names)
     np.testing.assert_allclose(names["fixed"](LOUD), rms_norm(LOUD), rtol=2e-3)
+
+
+def test_the_next_call_judges_as_this_one_did():
+    table = pl.compare(rms_norm, LOUD, regimes="bf16", logits=False, kl_budget=1e-6)
+    audited = eval(table.findings[-1].split("\n    ")[1], {"pl": pl, "model": rms_norm, "inputs": [LOUD]})
+    assert audited.findings[0] == table.findings[0] and "kl_budget=1e-06, logits=False)" in audited.findings[-1]
 
 
 def test_a_notebook_shows_the_verdict_first_and_a_slice_shows_none():

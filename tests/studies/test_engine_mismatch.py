@@ -160,6 +160,14 @@ def test_verdicts_causes_and_next_steps(errors, verdict, cause, keys):
     assert found[0].startswith(f"The engine is {verdict}") and cause in found[1] and keys in step
 
 
+def test_a_candidates_wrong_setting_is_not_called_rounding(engine, copy_checkpoint, tiny, tmp_path):
+    (file := tmp_path / "rollouts.jsonl").write_text("\n".join(each.to_json() for each in engine()))
+    model = copy_checkpoint(rms_norm_eps=1.0)  # so that the file which is served has another
+    run = pl.run("engine_mismatch", model=model, candidates=tiny, regimes="fp32", rollouts=file, out=tmp_path)
+    verdict, cause, remark, _ = run.answer
+    assert "is explained" in verdict and "may not be rounding" in cause and "epsilon is" in remark
+
+
 @pytest.fixture(scope="module")
 def check(tiny):
     model = open_pretrained(str(tiny))

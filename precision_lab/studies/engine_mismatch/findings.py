@@ -1,5 +1,5 @@
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,9 +42,16 @@ def display(summary: pd.DataFrame, trainers: pd.DataFrame, clip: float) -> pd.Da
 
 
 def answer(
-    config: Config, logprobs: pd.DataFrame, summary: pd.DataFrame, again: Callable[..., str]
+    config: Config,
+    logprobs: pd.DataFrame,
+    summary: pd.DataFrame,
+    again: Callable[..., str],
+    set_otherwise: Collection[str] = (),
 ) -> tuple[list[str], str]:
-    """The verdict with its likely cause, and the next step. `again` makes one that scores the same rollouts."""
+    """The verdict with its likely cause, and the next step. `again` makes one that scores the same rollouts.
+
+    The candidates that are `set_otherwise` differ from the original by more than their precision.
+    """
     engine, rows = next(summary.itertuples()), summary.set_index("regime").drop(ENGINE)
     errors, broken = rows.logprob_rmse.dropna().sort_values(), rows.index[rows.nonfinite_tokens > 0]
     opening = f"The engine is {engine.verdict}:"
@@ -63,8 +70,9 @@ def answer(
     gap = f"{opening} its log-probabilities lie {scientific(engine.logprob_rmse)} nats (RMS) from fp32's"
     if engine.verdict == "explained":
         enough = errors.index[TOLERANCE * errors >= engine.logprob_rmse][0]
+        doubt = f"The cause may not be rounding: {enough} explains it, but with other settings than the original's."
         return (
-            [gap + ".", _rounding(config, logprobs, enough), *aside],
+            [gap + ".", doubt if enough in set_otherwise else _rounding(config, logprobs, enough), *aside],
             next_step("see which layers lose most", "kl_vs_fp32", model=config.model, **_keys_of(config, enough)),
         )
     widest, most, cause = errors.index[-1], errors.iloc[-1], likely_cause(config, logprobs)

@@ -85,7 +85,8 @@ def _measure(
     windows = windows_of(rollouts)
     text = describe_windows(windows, inputs.identity["text"]["name"]) | {"scored_tokens": len(logprobs)}
     identity = inputs.identity_with(**text) | describe_plan(model, windows, context.backend, logprobs.shape[1] - 1)
-    answer, step = findings.answer(config, logprobs, summary, functools.partial(_again, config, context.folder.path))
+    again = functools.partial(_again, config, context.folder.path)
+    answer, step = findings.answer(config, logprobs, summary, again, [c.name for c in candidates if c.other_settings])
     return Outcome(
         tables=tables,
         display=findings.display(summary, tables["trainers"], config.clip),
@@ -105,6 +106,7 @@ def _again(config: Config, folder: Path, purpose: str, **keys: Any) -> str:
     """A next step that scores the same rollouts, or where they are not kept, makes them again."""
     if config.store_tokens and not config.rollouts:
         unset = dict.fromkeys(config.changed(["endpoint", "sampler", "max_tokens"]))
+        unset |= dict.fromkeys(config.changed(["encoding"]), "utf-8")  # which was that of the prompts
         keys = {**unset, "rollouts": str(folder / ROLLOUTS), **keys}
     return next_step(purpose, str(folder / CONFIG), **keys)
 

@@ -29,7 +29,7 @@ def findings(summary: pd.DataFrame, layers: pd.DataFrame, budget: float) -> list
 
 
 def next_steps(summary: pd.DataFrame, config: ComparisonConfig) -> list[str]:
-    """For the regime that fares worst. Among equals, a 16-bit one is likelier to be worth a fix than an 8-bit one."""
+    """An audit for broken dtypes, which have an operation at fault, or else a fix for the first faulty regime."""
     if summary.nonfinite_positions[0]:
         return [next_step("look for weights that are not finite", "checkpoint_audit", config)]
     verdicts = dict(zip(config.regimes[1:], summary.verdict[1:], strict=False))

@@ -41,11 +41,12 @@ def run(config: Config, context: Context) -> Outcome:
     summary = pd.DataFrame(rows)
     name = config.model or llama_name(**config.sizes)
     identity = {"name": f"{name}, random weights", "parameters": count_parameters(weights_of(model).values())}
+    of_a_model = config if config.model else None
     return Outcome(
         tables={"summary": summary, "timings": pd.DataFrame(repeats)},
         display=display(summary),
         findings=findings(summary),
-        next_steps=[next_step("see what they cost in accuracy", "kl_vs_fp32", config, regimes=config.regimes)],
+        next_steps=[next_step("see what they cost in accuracy", "kl_vs_fp32", of_a_model, regimes=config.regimes)],
         notes=[
             f"Each figure is the median of {config.repeats} timings. Memory is one device's, as the compiler counts it."
         ],

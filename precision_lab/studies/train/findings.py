@@ -49,7 +49,7 @@ def next_steps(tables: Mapping[str, pd.DataFrame], trials: Trials, rerun: str) -
     """`rerun` is the file that holds this run's keys."""
     verdicts = verdicts_of(tables)
     if "fp32" in verdicts:
-        slower = trials.hyperparameters.learning_rate / 10
+        slower = float(f"{trials.hyperparameters.learning_rate / 10:.3g}")
         return [next_step("find a learning rate at which fp32 itself trains", rerun, learning_rate=slower)]
     faulty = [regime for regime in trials.regimes if verdicts.get(regime.name) in ("worse", "failed")]
     tried = {regime.name for regime in trials.regimes}
