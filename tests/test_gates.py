@@ -147,6 +147,12 @@ def test_a_gate_is_not_passed_by_measuring_less_or_by_failing(run, cli, tmp_path
     assert cli("diff", run.path, "new")[0] == 2
 
 
+def test_a_baseline_whose_verdicts_meant_something_else_is_named(tmp_path):
+    seeds = [{"regime": "bf16", "verdict": "within", "difference": 0.1}]
+    old, new = (stored(tmp_path, "train", summary=seeds, seeds=seeds) for _ in range(2))
+    assert compare_runs(old, new, tolerance=0.25).cautions[0].startswith("Of the old run: This run predates")
+
+
 def test_runs_that_cannot_be_compared_are_refused(run, cli, tmp_path):
     other = stored(tmp_path, "formats", summary=[{"format": "fp16"}])
     for words, message in [

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.errors import InputError
-from precision_lab.report.differences import differences
+from precision_lab.report.differences import cautions, differences
 from precision_lab.report.numbers import scientific
 from precision_lab.runs.results import Run
 from precision_lab.runs.verdicts import SEVERITY, headline_table
@@ -60,7 +60,8 @@ class Changes:
 
     @property
     def cautions(self) -> list[str]:
-        return differences({"old": self.old, "new": self.new})
+        runs = {"old": self.old, "new": self.new}
+        return [*differences(runs), *(f"Of the {age} run: {each}" for age in runs for each in cautions(runs[age]))]
 
 
 def compare_runs(old: Run, new: Run, tolerance: float) -> Changes:
