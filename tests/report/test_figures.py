@@ -174,6 +174,16 @@ def test_a_single_row_with_nothing_that_a_log_axis_can_show_is_still_drawn(value
         assert ("NaN" in said or "inf" in said) == (value != 0), name
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [0.0, np.nan])
+def test_an_engine_or_a_router_with_no_error_to_show_is_still_drawn(value):
+    floats = ["logprob", "logprob_rmse", "rerouted_share", "margin_median", "rerouted_margin_median"]
+    places = {"regime": ["engine", "fp16"], "scope": "layers.0", "rollout": 0, "step": 0, "probability": 0.1}
+    rows = pd.DataFrame(places | dict.fromkeys(floats, value))
+    for draw in (figures.error_by_probability, figures.error_by_step, figures.ratio_tails, figures.routing_by_layer):
+        assert "fp16" in " ".join(text.get_text() for text in draw(rows).legends[0].get_texts()), draw.__name__
+
+
 @pytest.mark.filterwarnings("ignore:Glyph")
 def test_names_and_tokens_are_not_mathtext_and_none_drops_out_of_the_legend(samples, awkward):
     tables = samples.renamed(awkward, awkward)

@@ -25,7 +25,8 @@ def with_candidates(
     parameters = count_parameters(weights_of(inputs.pretrained).values())
     bits = [
         *(costs.bits_per_weight(regime, parameters) for regime in regimes),
-        *(c.bits_per_weight for c in candidates),
+        # A recipe quantises a candidate's weights anew, whatever its file holds.
+        *(costs.bits_per_weight(c.regime, parameters) if c.regime.recipes else c.bits_per_weight for c in candidates),
     ]
     summary = outcome.tables["summary"].assign(bits_per_weight=bits)
     tensors = pd.concat([candidate.tensors(inputs.pretrained) for candidate in candidates], ignore_index=True)
@@ -35,6 +36,7 @@ def with_candidates(
         tables={**outcome.tables, "summary": summary, "tensors": tensors},
         display=display(summary),
         findings=[*outcome.findings, *remarks, *_ranking(summary[len(regimes) :]), *_losses(tensors)],
+        next_steps=[] if any(each.other_settings for each in candidates) else outcome.next_steps,  # mend those first
         notes=[*outcome.notes, *_about_gguf(candidates)],
         identity={**outcome.identity, "candidates": {each.name: each.identity() for each in candidates}},
     )
