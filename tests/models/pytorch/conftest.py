@@ -3,6 +3,8 @@ import logging
 
 import pytest
 
+collect_ignore = ["torch_modules.py"]  # a search for doctests would import it, and so PyTorch
+
 
 @pytest.fixture
 def torch():
