@@ -43,6 +43,8 @@ def outcome_of(model_type: str, folder: Path) -> dict:
     keys = {"model": folder / "model", "text": folder / "text.txt", "regimes": "fp32", "out": folder / "runs"}
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as errors:
         status = main(["run", "exp=kl_vs_fp32", *(f"{key}={value}" for key, value in keys.items())])
+    if status > 128:  # a signal, which the command has caught
+        sys.exit(status)
     if status:
         return {"outcome": "refused" if status == 2 else "failed", "why": errors.getvalue().strip()[-600:]}
     (summary,) = folder.glob("runs/*/summary.csv")

@@ -43,7 +43,7 @@ def open_bridged(skeleton: "Skeleton", windows: Sequence[Window], backend: Backe
     for shift in range(_TRIES if model.makes_choices else 1):
         found = agreement_with(model.reference_logits, model, programs, np.roll(tokens, shift), shape, spared)
         if found.holds:
-            return model, {"pytorch_distance": found.distance}
+            return model, {"pytorch_distance": found.distance, "pytorch_distance_limit": found.limit}
     if found.distance <= found.limit:
         raise InputError(
             f"{name} is not causal: a token's logits move by {found.when_padded:.2g} of their spread with what "

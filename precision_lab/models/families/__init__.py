@@ -36,7 +36,7 @@ def read_config(raw: dict[str, Any], model: str) -> tuple[Family, DecoderConfig]
         raise NoFamily(
             f"{model} has the architecture {kind!r}, which is none of these: {', '.join(FAMILIES)}. With the extra "
             '`torch` (pip install "precision-lab[torch]"), any causal language model of Transformers can still go '
-            "through activation_audit, find_policy, and kl_vs_fp32 without candidates."
+            "through both audits, find_policy, and kl_vs_fp32 without candidates."
         )
     family = FAMILIES[kind]
     try:

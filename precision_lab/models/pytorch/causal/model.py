@@ -97,7 +97,7 @@ class Bridged:
             if self._cuts and _likeness(cut) != _likeness(self._cuts[self.shape]):
                 raise InputError(f"its blocks are built otherwise for {shape[1]} tokens than for {self.shape[1]}")
         except InputError as error:
-            cause = re.sub(r"\.( (Write that|Take out|It draws) .*)?$", "", str(error))  # advice for a module's author
+            cause = re.sub(r"\.( Write that .*)?$", "", str(error))  # advice for a module's author
             raise InputError(
                 f"{self.source.name} cannot be run in stages: {cause}. exp=checkpoint_audit still reads its weights, "
                 "and precision_lab.compare takes any of its submodules that exports."
