@@ -101,6 +101,7 @@ SETTINGS: dict[str, dict] = {
     "qwen4_exp_text": {**_INDEXER, "indexer_compress_ratio": 4},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 8},
+    "xlm": {"causal": True},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": _SHARED_ATTENTION | {"attention_hidden_size": 64},
@@ -143,7 +144,7 @@ def write(model_type: str, folder: Path, **settings) -> Path:
     model = model_class._from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for tensor in {id(each): each for each in model.state_dict(keep_vars=True).values()}.values():
-            if tensor.is_floating_point():
+            if tensor.is_floating_point() and (tensor.requires_grad or tensor.ndim < 2):  # a stored mask stays one
                 tensor += 0.15 * torch.randn_like(tensor)
     model.save_pretrained(folder)
     shutil.copy(TOKENIZER, folder)

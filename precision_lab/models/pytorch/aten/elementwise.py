@@ -9,8 +9,8 @@ from jax import Array, lax
 from precision_lab.models.pytorch.aten.table import aten
 
 _AS_IN_NUMPY = """
-    abs acos acosh asin asinh atan atanh atan2 ceil cos cosh exp exp2 expm1 floor log log1p log2 log10 sign sin sinh
-    sqrt square tan trunc reciprocal maximum minimum fmax fmin isinf isnan isfinite
+    abs acos acosh asin asinh atan atanh atan2 ceil copysign cos cosh exp exp2 expm1 floor log log1p log2 log10 sign
+    sin sinh sqrt square tan trunc reciprocal maximum minimum fmax fmin isinf isnan isfinite
     logical_and logical_not logical_or logical_xor bitwise_and bitwise_not bitwise_or bitwise_xor"""
 _OTHERS: dict[str, Any] = {
     "neg": jnp.negative,

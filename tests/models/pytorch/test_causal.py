@@ -1,0 +1,160 @@
+"""Causal language models that no family covers. benchmarks/causal_models.py does the first test for all of them."""
+
+import importlib
+import json
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import precision_lab as pl
+from precision_lab.models.families import FAMILIES
+from tests.data.conversations import TAGGED, save_rows, save_tokenizer, turns, untagged
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+SHORT = {"text": "bundled:paragraph", "max_tokens": 24}
+COMMAND = ("run", "exp=kl_vs_fp32", "regimes=fp32", *(f"{key}={value}" for key, value in SHORT.items()))
+DOZEN = [
+    "mamba",  # a state-space model
+    "qwen3_next",  # a hybrid of the delta rule and attention, with experts
+    "lfm2",  # a hybrid of convolutions and attention
+    "deepseek_v3",
+    "gpt_oss",
+    "gemma2",
+    "phi3",
+    "gemma4_text",  # each block has an embedding of its own
+    "bloom",  # ALiBi
+    "opt",  # positions that start at 2
+    "gptj",  # a head with a bias
+    "cohere",  # scaled logits
+]
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(model_type, **settings):
+        tiny = importlib.import_module("benchmarks.tiny_causal_models")
+        with importlib.import_module("precision_lab.models.pytorch.causal.skeleton").quietly():
+            return tiny.write(model_type, tmp_path / model_type, **settings)
+
+    return write
+
+
+def change_tensors(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def change_config(folder, **settings):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+def test_without_the_extra_the_refusal_names_it(copy_checkpoint, refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert '"precision-lab[torch]"' in refusal(*COMMAND, f"model={copy_checkpoint(model_type='phi3')}")
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("model_type", DOZEN)
+def test_perplexity_is_transformers_and_the_distance_is_recorded(model_type, tmp_path):
+    found = importlib.import_module("benchmarks.causal_models").outcome_of(model_type, tmp_path)
+    assert found["outcome"] == "agrees", found
+    assert 0 < found["pytorch_distance"] < 1e-5
+
+
+@pytest.mark.torch
+def test_a_recipe_and_a_conversation_mean_what_they_do_in_a_family(write, tmp_path, monkeypatch):
+    """The KL is equal only if the experts are quantised and the router is not, and if padding changes nothing."""
+    folder = write("mixtral", num_hidden_layers=1)
+    save_tokenizer(folder, "gemma", untagged(TAGGED["gemma"]))
+    rows = [
+        {"messages": turns(("user", "Hi"), ("assistant", answer))} for answer in ("Hello there, and well met", "No")
+    ]
+    keys = {"text": save_rows(tmp_path / "talks.jsonl", rows), "regimes": [{"base": "fp32", "recipe": "int4"}]}
+    family = pl.run("kl_vs_fp32", model=folder, **keys, out=tmp_path)
+    monkeypatch.delitem(FAMILIES, "mixtral")
+    bridged = pl.run("kl_vs_fp32", model=folder, **keys, out=tmp_path)
+    assert "bridged_with" in bridged.manifest["model"].keys() - family.manifest["model"].keys()
+    assert bridged.manifest["model"]["parameters"] == family.manifest["model"]["parameters"]
+    assert family.summary.kl_mean[1] > 1e-4
+    np.testing.assert_allclose(bridged.table("positions").kl, family.table("positions").kl, rtol=1e-2, atol=1e-7)
+
+
+@pytest.mark.torch
+def test_the_audits_find_a_planted_overflow_and_the_search_mends_it(write, tmp_path):
+    def plant(tensors):
+        tensors["model.layers.0.mlp.up_proj.weight"] *= 2**16
+        tensors["model.layers.0.mlp.down_proj.weight"] /= 2**16
+
+    change_tensors(folder := write("helium", num_hidden_layers=1), plant)
+    weights = pl.run("checkpoint_audit", model=folder, out=tmp_path)
+    audit = pl.run("activation_audit", model=folder, **SHORT, regimes="fp16", out=tmp_path)
+    assert weights.manifest["model"]["parameters"] == audit.manifest["model"]["parameters"]
+    assert audit.summary.set_index("regime").loc["fp16", ["verdict", "first_scope"]].tolist() == [
+        "broken",
+        "layers.0.mlp.up_proj",
+    ]
+    search = pl.run("find_policy", model=folder, **SHORT, kl_budget=1e-3, out=tmp_path)
+    assert search.summary.meets_budget.tolist() == [True, False, True]
+    assert "model.layers.0.mlp.up_proj" in " ".join(search.table("rules").modules)
+    assert search.summary.fp32_flop_share[2] < 0.5
+
+
+@pytest.mark.torch
+def test_mxfp4_experts_read_as_transformers_unpacks_them(write, torch):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    from precision_lab.models.pytorch.causal.stored import open_tensors
+    from precision_lab.studies.bridged import open_skeleton
+
+    name, random = "model.layers.0.mlp.experts.down_proj", np.random.default_rng(0)
+    blocks, scales = random.integers(0, 256, (4, 32, 1, 16), np.uint8), random.integers(120, 128, (4, 32, 1), np.uint8)
+
+    def pack(tensors):
+        del tensors[name]
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+
+    change_tensors(folder := write("gpt_oss", intermediate_size=32), pack)  # square, so no shape tells the layout
+    change_config(folder, quantization_config={"quant_method": "mxfp4"})
+    expected = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales), dtype=torch.float32)
+    np.testing.assert_array_equal(open_tensors(open_skeleton(str(folder)))[name].read(), expected)
+
+
+@pytest.mark.torch
+def test_a_repositorys_own_code_is_never_run(write, refusal, tmp_path):
+    from precision_lab.studies.bridged import open_skeleton
+
+    folder, mark = write("olmo2"), tmp_path / "ran"
+    (folder / "own.py").write_text(f"open({str(mark)!r}, 'w')")
+    own = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    change_config(folder, **own, attn_implementation="no_such_kernel")
+    module = open_skeleton(str(folder)).module
+    assert (type(module).__name__, module.config._attn_implementation) == ("Olmo2ForCausalLM", "sdpa")
+    change_config(folder, model_type="own")
+    assert "own code is never run" in refusal(*COMMAND, f"model={folder}")
+    assert not mark.exists()
+
+
+@pytest.mark.torch
+def test_a_model_that_differs_from_pytorch_is_refused(write, refusal, monkeypatch):
+    table = importlib.import_module("precision_lab.models.pytorch.aten.table")
+    monkeypatch.setitem(table._TABLE, "relu", table._TABLE["gelu"])
+    assert "from PyTorch's" in refusal(*COMMAND, f"model={write('opt', num_hidden_layers=1)}")
+
+
+@pytest.mark.torch
+def test_a_model_that_sees_later_tokens_is_refused(write, refusal):
+    assert "is not causal" in refusal(*COMMAND, f"model={write('bert', num_hidden_layers=1, is_decoder=False)}")
+
+
+@pytest.mark.torch
+def test_a_tensor_with_no_place_or_a_place_with_no_tensor_is_refused(write, refusal):
+    folder, name = write("olmo2", num_hidden_layers=1), "model.layers.0.mlp.up_proj.weight"
+    change_tensors(folder, lambda tensors: tensors.update(stray=tensors.pop(name)))
+    assert "holds stray" in refusal(*COMMAND, f"model={folder}")
+    change_tensors(folder, lambda tensors: tensors.pop("stray"))
+    assert f"lacks {name}" in refusal(*COMMAND, f"model={folder}")
