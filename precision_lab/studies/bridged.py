@@ -46,8 +46,8 @@ def open_bridged(skeleton: "Skeleton", windows: Sequence[Window], backend: Backe
             return model, {"pytorch_distance": found.distance, "pytorch_distance_limit": found.limit}
     if found.distance <= found.limit:
         raise InputError(
-            f"{name} is not causal: a token's logits move by {found.when_padded:.2g} of their spread with what "
-            "follows it. Give model= a decoder, or study this module with precision_lab.compare."
+            f"{name} is not causal, or cannot be padded: a token's logits move by {found.when_padded:.2g} of their "
+            "spread with what follows it. Give model= a decoder, or study this module with precision_lab.compare."
         )
     raise InputError(
         f"{name} is not measured: in FP32 its logits lie {found.distance:.2g} from PyTorch's, relative to their "

@@ -4,12 +4,14 @@ import importlib
 import json
 import sys
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import precision_lab as pl
 from precision_lab.models.families import FAMILIES
+from precision_lab.models.pytorch.aten import language
 from tests.data.conversations import TAGGED, save_rows, save_tokenizer, turns, untagged
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -64,6 +66,15 @@ def test_perplexity_is_transformers_and_the_distance_is_recorded(model_type, tmp
     found = importlib.import_module("benchmarks.causal_models").outcome_of(model_type, tmp_path)
     assert found["outcome"] == "agrees", found
     assert 0 < found["pytorch_distance"] < 1e-5
+
+
+@pytest.mark.torch
+def test_a_scans_state_is_not_rounded_after_each_token():
+    """Rounded, a state that decays by a thousandth for each token would never move."""
+    ones = np.ones((1, 1, 512), np.float32)
+    inputs = ones, ones, np.full((1, 1), -(2.0**-10), np.float32), ones, ones
+    last = pl.autocast(language.selective_scan, "bf16")(*jax.device_put(inputs))[0, 0, -1]
+    assert last == pytest.approx(np.exp(-np.arange(512) / 1024).sum(), rel=2**-8)
 
 
 @pytest.mark.torch

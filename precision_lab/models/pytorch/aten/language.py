@@ -1,11 +1,13 @@
 """What language models need beyond the common operations: experts' products, scans, and padding."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from precision_lab.models.pytorch.aten.products import matmul
 from precision_lab.models.pytorch.aten.table import Unsupported, aten
-from precision_lab.transforms.markers import scope
+from precision_lab.transforms.markers import exactly, scope
 from precision_lab.transforms.tiles import BY_TOKEN
 
 
@@ -63,10 +65,10 @@ def selective_scan(x: Array, dt: Array, A: Array, B: Array, C: Array) -> Array:
     def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
         x, dt, b, c = token
         state = jnp.exp(A * dt[..., None]) * state + dt[..., None] * b[:, None] * x[..., None]
-        return state, matmul(state, c[..., None])[..., 0]
+        return state, (state * c[:, None]).sum(-1)
 
     by_token = tuple(jnp.moveaxis(each, 2, 0) for each in (x, dt, B, C))
-    return jnp.moveaxis(lax.scan(step, jnp.zeros((len(x), *A.shape), x.dtype), by_token)[1], 0, 2)
+    return jnp.moveaxis(_scan(step, (len(x), *A.shape), by_token), 0, 2)
 
 
 @aten("precision_lab.delta_rule.default", is_kernel=True)
@@ -76,9 +78,14 @@ def delta_rule(q: Array, k: Array, v: Array, g: Array, beta: Array) -> Array:
     def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
         q, k, v, g, beta = token
         state = state * jnp.exp(g)[..., None]
-        state = state + k[..., None] * (beta[..., None] * (v[:, :, None] - matmul(k[:, :, None], state)))
-        return state, matmul(q[:, :, None], state)[:, :, 0]
+        state = state + k[..., None] * (beta * (v - (state * k[..., None]).sum(2)))[:, :, None]
+        return state, (state * q[..., None]).sum(2)
 
     by_token = tuple(each.swapaxes(0, 1) for each in (q, k, v, g, beta))
-    blank = jnp.zeros((len(k), *k.shape[2:], v.shape[3]), v.dtype)
-    return lax.scan(step, blank, by_token)[1].swapaxes(0, 1)
+    return _scan(step, (len(k), *k.shape[2:], v.shape[3]), by_token).swapaxes(0, 1)
+
+
+def _scan(step: Callable[..., Any], state: tuple[int, ...], by_token: tuple[Array, ...]) -> Array:
+    """From a state of zeros. Transformers and the GPU kernels keep it in FP32 whatever the model's dtype."""
+    with exactly():
+        return lax.scan(step, jnp.zeros(state, by_token[0].dtype), by_token)[1]
