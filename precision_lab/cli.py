@@ -197,6 +197,8 @@ def _diff(words: Sequence[str]) -> int:
 
     old, new = (newest_run(Path(folder).expanduser()) for folder in folders)
     changes = compare_runs(old, new, keys.tolerance)
+    if keys.fail_on:
+        changes.check_same_text()
     is_tripped = {"worse": changes.is_worse, "changed": changes.has_changed, None: False}[keys.fail_on]
     if form:
         print((changes_as_json if form == "--json" else changes_as_markdown)(changes, is_tripped))

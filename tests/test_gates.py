@@ -16,7 +16,7 @@ from precision_lab.report.changes import compare_runs
 from precision_lab.report.exchange import run_as_markdown
 from precision_lab.runs.findings import split_code, with_code
 from precision_lab.runs.results import open_run
-from precision_lab.runs.store import RunFolder
+from precision_lab.runs.store import MANIFEST, RunFolder
 from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.commands import next_step
 from precision_lab.studies.experiments import get_experiment, parse_overrides
@@ -145,6 +145,19 @@ def test_a_gate_is_not_passed_by_measuring_less_or_by_failing(run, cli, tmp_path
     assert cli("diff", "new", run.path, "fail_on=worse")[0] == 0
     RunFolder.create(str(tmp_path / "new"), "kl_vs_fp32", "", {})
     assert cli("diff", run.path, "new")[0] == 2
+
+
+def test_a_gate_is_not_passed_on_another_text(cli, tmp_path):
+    def on(name, sha256):
+        run = stored(tmp_path, summary=[{"regime": "bf16", "kl_mean": 0.1}])
+        text = {"name": name, "sha256": sha256, "tokens": 9}
+        (run.path / MANIFEST).write_text(json.dumps(run.manifest | {"text": text}))
+        return run.path
+
+    old, renamed, other = on("a.txt", "1"), on("b.txt", "1"), on("b.txt", "2")
+    status, printed = cli("diff", old, other, "fail_on=worse")
+    assert status == 2 and "two runs on one text" in printed
+    assert cli("diff", old, other)[0] == cli("diff", old, renamed, "fail_on=worse")[0] == 0
 
 
 def test_a_baseline_whose_verdicts_meant_something_else_is_named(tmp_path):

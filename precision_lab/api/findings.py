@@ -1,6 +1,7 @@
 """What the API's tables say, in sentences."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,17 @@ from precision_lab.analysis.budgets import KL_BUDGET
 from precision_lab.analysis.ranking import worst
 from precision_lab.evaluation.audit import Audit
 from precision_lab.evaluation.subjects import Measurement
+from precision_lab.numerics.formats import BF16, FP16, FP32
 from precision_lab.numerics.presets import abridge
 from precision_lab.numerics.regime import Regime
 from precision_lab.report.numbers import count_of, magnitude, percent, power, scientific
 from precision_lab.report.tables import Cells, by_column
 from precision_lab.runs.findings import with_code
 from precision_lab.studies.activation_audit.findings import EFFECTS
+
+_CASTS = {FP16: ".half()", BF16: ".bfloat16()"}
+_FATES = {"to_zero": "to zero", "subnormal": "subnormal", "overflow": "overflow"}
+_ZEROED = re.compile(r"constant \S+ becomes -?0(?![^;])")
 
 
 def verdict_in_words(name: str, verdict: str, measured: Measurement, reasons: Sequence[str], budget: float) -> str:
@@ -28,13 +34,51 @@ def cause(found: Audit) -> list[str]:
     scope, op, kind = judgement["first_scope"], judgement["first_op"], judgement["cause"]
     if kind == "rounding":
         left = scientific(judgement["kl_if_promoted"])
-        return [f"Rounding is the cause: FP32 for {scope or op} helps most, and leaves an error of {left}."]
+        return [f"Rounding is the cause: FP32 for {_named(scope) or op} helps most, and leaves an error of {left}."]
     if kind not in EFFECTS:
         return []
     fault = found.operations.query("scope == @scope and overflow == @kind").iloc[0]
     how = f"reaches {magnitude(fault.peak)} in FP32, past what {fault.format} holds"
-    place = " in ".join(filter(None, [op, scope]))
-    return [f"First at fault is {place}, which {how if fault.headroom < 1 else 'turns non-finite'}. {EFFECTS[kind]}"]
+    how = how if fault.headroom < 1 else "turns non-finite"
+    note = "; ".join(note for note in fault.note.split("; ") if note != "no scope")
+    earlier = found.operations.query("scope == @scope and index < @fault.name")
+    lost = [
+        f"Before it, in {row.op}, the {each}." for row in earlier.itertuples() for each in _ZEROED.findall(row.note)
+    ]
+    opening = f"First at fault is {_place(op, scope)}, which {how}{f' ({note})' * bool(note)}."
+    return [" ".join([opening, EFFECTS[kind], *lost[-1:]])]
+
+
+def about_plain_cast(found: Audit, regime: Regime) -> list[str]:
+    """A sound verdict may rest on FP32 that `module.half()` would not give."""
+    rows, fmt = found.operations, regime.compute_format
+    wide = rows[(rows.format == "fp32") & rows.roles.str.contains("norm|softmax") & rows.matters]
+    wide = wide[wide.op != "reduce_sum"]  # PyTorch's mean keeps its sum in FP32
+    is_mixed = fmt in _CASTS and ("norm", FP32) in regime.roles and not regime.recipes
+    if found.verdict not in ("safe", "tight") or not is_mixed or wide.empty:
+        return []
+    top, cast = worst(wide, wide.peak).iloc[0], _CASTS[fmt]
+    peak = f" Here {_place(top.op, top.scope)} reaches {magnitude(top.peak)}, past what {fmt} holds."
+    return [
+        f"That is with norms and softmax in FP32, as pl.apply_to_torch runs them. After {cast}, a handwritten one is "
+        f"in {fmt}.{peak * bool(top.peak > fmt.max)} To audit that, apply {cast} to a copy of the module and to its "
+        'float inputs, and pass regime="as_written".'
+    ]
+
+
+def telling_operations(operations: pd.DataFrame) -> pd.DataFrame:
+    """The first few that overflow, or else those that come nearest to it."""
+    faults = operations[operations.overflow.isin(list(EFFECTS))]
+    rows = faults if len(faults) else operations[operations.matters].sort_values("headroom", kind="stable")
+    shown = rows.head(5)[["scope", "op", "format", "peak", "headroom", "overflow"]]
+    return shown.assign(peak=shown.peak.map(magnitude), headroom=shown.headroom.map(magnitude))
+
+
+def shares_by_scale(table: pd.DataFrame) -> pd.DataFrame:
+    """What becomes of the nonzero gradients, over all scopes."""
+    totals = _totals(table)
+    shares = totals[list(_FATES)].div(totals.nonzero, axis=0).map(percent).rename(columns=_FATES)
+    return shares.rename(index=power, level="loss_scale").rename_axis(["format", "loss scale", "in force"])
 
 
 def after_compare(verdicts: Mapping[Regime, str], options: Mapping[str, Any]) -> list[str]:
@@ -53,7 +97,7 @@ def about_formats(table: pd.DataFrame, regime: Regime) -> list[str]:
     by_format = table.format.value_counts()
     counts = ", ".join(f"{count_of(count, 'operation')} in {name}" for name, count in by_format.items())
     noted = table[table.note != ""].drop_duplicates(["scope", "note"])
-    notes = [f"{' in '.join(filter(None, [row.op, row.scope]))}: {row.note}." for row in noted.itertuples()]
+    notes = [f"{_place(row.op, row.scope)}: {row.note}." for row in noted.itertuples()]
     return [f"{regime.name} runs {counts or 'no float operation'}.", *notes[:5]]
 
 
@@ -69,10 +113,14 @@ def about_tracking(table: pd.DataFrame, over: str, steps: int, nonfinite_steps: 
         )
         sentences += [
             f"{opening} {verb} {percent(lost.sum() / rows.nonzero.sum())} of the nonzero gradients, "
-            f"most of them in {worst(rows, lost).scope.iloc[0] or 'the parameters'}."
+            f"most of them in {_named(worst(rows, lost).scope.iloc[0]) or 'the parameters'}."
             for verb, lost in [("sends to zero", zeros), ("overflows at", overflows)]
             if lost.any()
         ] or [f"{opening} loses none of the gradients that arrived nonzero."] * bool(steps)
+        totals = _totals(own).droplevel(["format", "in_force"])
+        if (losses := totals.to_zero + totals.overflow).min() < round((zeros + overflows).sum()):
+            share = percent(losses.min() / rows.nonzero.sum())
+            sentences.append(f"Of the loss scales counted, {power(losses.idxmin())} loses least: {share}.")
     left_out = f", and {nonfinite_steps:,} with a non-finite gradient left out" * bool(nonfinite_steps)
     return [*sentences, f"Counted: {'the last of ' * (over.lower() == 'last')}{count_of(steps, 'step')}{left_out}."]
 
@@ -87,6 +135,20 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
         }
 
     return by_column({row.regime: column(row) for row in summary.itertuples()})
+
+
+def _totals(table: pd.DataFrame) -> pd.DataFrame:
+    counts = table.assign(**{fate: (table.nonzero * table[f"{fate}_fraction"]).fillna(0).round() for fate in _FATES})
+    return counts.groupby(["format", "loss_scale", "in_force"], sort=False)[["nonzero", *_FATES]].sum()
+
+
+def _place(op: str, scope: str) -> str:
+    return " in ".join(filter(None, [op, _named(scope)]))
+
+
+def _named(scope: str) -> str:
+    """A layer of a list or of a Sequential has only its number."""
+    return f"scope {scope}" if scope.isdigit() else scope
 
 
 def _carried(options: Mapping[str, Any]) -> str:

@@ -96,7 +96,7 @@ def compare(
         identity=_identity(fn),
         gate_tripped=bool(tripping(verdicts, gate)),
     )
-    return Table.of(Study("compare", outcome, [fp32, *resolved], options), **_agreement(model))
+    return Table.of(Study("compare", outcome, [fp32, *resolved], options, outcome.display), **_agreement(model))
 
 
 class _Compared(NamedTuple):
@@ -166,16 +166,18 @@ def audit(
     row |= {**found.measurement.figures, "reference": truth.name}
     verdict = findings.verdict_in_words(resolved.name, found.verdict, found.measurement, found.reasons, kl_budget)
     has_a_fix = found.verdict in ("degraded", "broken") and resolved.name != AS_WRITTEN
+    about_cast = findings.about_plain_cast(found, resolved) if model.bridged else []
     options = {"kl_budget": kl_budget, "headroom": headroom, "logits": logits}
     outcome = Outcome(
         tables={"summary": pd.DataFrame([row]), "operations": found.operations.assign(verdict=found.verdict)},
         display=findings.display(pd.DataFrame([row])),
-        findings=[verdict, *findings.cause(found), *found.about_fusion],
+        findings=[verdict, *findings.cause(found), *found.about_fusion, *about_cast],
         next_steps=[findings.after_audit(resolved, options, is_pytorch=bool(model.bridged))] * has_a_fix,
         identity=_identity(fn),
         gate_tripped=bool(tripping({resolved.name: found.verdict}, gate)),
     )
-    return Table.of(Study("audit", outcome, [resolved], options), "operations", **row, **_agreement(model))
+    study = Study("audit", outcome, [resolved], options, findings.telling_operations(found.operations))
+    return Table.of(study, "operations", **row, **_agreement(model))
 
 
 def find_policy(
@@ -276,7 +278,8 @@ def gradient_underflow(
     )
     said = underflow_findings.findings(tables, max_lost)
     outcome = Outcome(tables, underflow_findings.display(tables["summary"]), said, _identity(loss))
-    study = Study("grad_underflow", outcome, resolved, {"loss_scales": scales, "max_lost": max_lost})
+    excerpt = outcome.display if table == "summary" else None
+    study = Study("grad_underflow", outcome, resolved, {"loss_scales": scales, "max_lost": max_lost}, excerpt)
     return Table.of(study, table, **_agreement(model))
 
 
@@ -304,7 +307,8 @@ def underflow_table(opt_state: Any, *, over: str = "all") -> Table:
             "and not in to_zero_fraction. gradient_underflow tells them apart on a batch."
         ])  # fmt: skip
     outcome = Outcome({"summary": table}, pd.DataFrame(), findings.about_tracking(table, over, **table.attrs))
-    return Table.of(Study("underflow_table", outcome, options={"over": over}), **table.attrs)
+    study = Study("underflow_table", outcome, options={"over": over}, excerpt=findings.shares_by_scale(table))
+    return Table.of(study, **table.attrs)
 
 
 def from_torch(module: Any, *args: Any, **kwargs: Any) -> tuple[Callable[..., Any], dict[str, jax.Array]]:

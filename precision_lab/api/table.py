@@ -26,6 +26,7 @@ class Study:
     outcome: Outcome
     regimes: Sequence[Regime] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
+    excerpt: pd.DataFrame | None = None  # printed in place of the rows, whose telling columns pandas would elide
 
 
 class Table(pd.DataFrame):
@@ -59,7 +60,11 @@ class Table(pd.DataFrame):
         return Run(folder.path, folder.manifest())
 
     def __repr__(self) -> str:
-        return "\n".join([*map(plain, self.findings), "", super().__repr__()])
+        if (excerpt := self._study.excerpt) is None or excerpt.empty:
+            rows = super().__repr__()
+        else:
+            rows = f"{excerpt.to_string()}\n\n[An excerpt of {len(self):,} rows x {len(self.columns)} columns]"
+        return "\n".join([*map(plain, self.findings), "", rows])
 
     def _repr_html_(self) -> str:
         return as_html(self.findings) + (super()._repr_html_() or "")

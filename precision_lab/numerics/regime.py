@@ -233,6 +233,9 @@ class Regime(Record):
             emulation += " unless a study finds FP8 products on its device"
         return f"{', '.join(parts)}{rules}; {training}{emulation}"
 
+    def __str__(self) -> str:
+        return f"{self.name}: {self.describe()}"
+
     def to_dict(self) -> dict[str, Any]:
         # `fused` is left out where it is false, so that such a regime is stored as format 1 always had it.
         return self.model_dump(mode="json", exclude_none=True, exclude=set() if self.fused else {"fused"})

@@ -9,7 +9,7 @@ from precision_lab.errors import InputError
 from precision_lab.numerics.formats import Format, get_format
 from precision_lab.numerics.recipe_fields import get_recipe, recipe_fields
 from precision_lab.numerics.recipes import Recipe
-from precision_lab.numerics.sites import Site, get_role
+from precision_lab.numerics.sites import ITSELF, Site, get_role
 from precision_lab.records import Lowered, Record
 
 AsText = PlainSerializer(str, return_type=str)
@@ -69,4 +69,5 @@ class Rule(Record):
 
     def __str__(self) -> str:
         recipe = self.recipe and f"{self.recipe} {self.operands or 'recipe'}"
-        return f"{self.selector} → {' with '.join(map(str, filter(None, [self.format, recipe])))}"
+        where = "operations in no scope" if self.selector == ITSELF else self.selector
+        return f"{where} → {' with '.join(map(str, filter(None, [self.format, recipe])))}"

@@ -48,6 +48,15 @@ class Changes:
         """A row that the new run lacks counts, or a gate could be passed by measuring less."""
         return bool(self.table.change.isin(["worse", "lost"]).any())
 
+    def check_same_text(self) -> None:
+        """An easier text would pass a gate whatever had become of the model."""
+        old, new = (run.manifest.get("text") or {} for run in (self.old, self.new))
+        if old and new and all(old.get(key) != new.get(key) for key in ("name", "sha256")):
+            raise InputError(
+                f"fail_on needs two runs on one text, but {self.old.path} read {old.get('name')} and {self.new.path} "
+                f"read {new.get('name')}. Name the runs' own folders, or make the baseline anew."
+            )
+
     @property
     def has_changed(self) -> bool:
         return bool((self.table.change != "same").any())

@@ -112,6 +112,41 @@ def test_each_table_is_stored_as_a_run_with_a_report(make, stored_as, words, tmp
     assert words in re.sub("<[^>]*>", "", page) and "could not be" not in page
 
 
+def test_printing_shows_the_figures_that_answer():
+    assert re.search(r"<square> +mul +fp16 +90,000 +0.728 +zeroes", str(pl.audit(rms_norm, LOUD, logits=False)))
+    assert re.search(r"relative error +0 +\S+ +1\n", str(pl.compare(rms_norm, LOUD, logits=False)))
+    assert re.search(r"fp16 +1 +False +25% +0% +0%\n +2\^8 +False +0% +25% +25%", str(tracked()))
+    fix = pl.get_regime({"base": "fp16", "name": "fix", "rules": [{"scope": "$", "format": "fp32"}]})
+    assert re.fullmatch("fix: fp32 parameters, fp16 compute.*; operations in no scope → fp32;.*", str(fix))
+
+
+def test_the_tracker_names_a_better_loss_scale_only_if_there_is_one():
+    optimizer, gradients = pl.track_underflow(), [jnp.array([1e-8, 1.0]), jnp.ones(2)]
+    lost, better, _ = pl.underflow_table(optimizer.update(gradients, optimizer.init(gradients))[1]).findings
+    assert lost.endswith("in scope 0.") and better == "Of the loss scales counted, 2^8 loses least: 0%."
+    assert "loses least" not in str(tracked())  # 2^8 saves one gradient and overflows another
+
+
+def test_an_audit_names_the_epsilon_behind_a_nan():
+    cause = pl.audit(lambda x: x / jnp.sqrt(x * x + 1e-12), jnp.arange(2.0), logits=False).findings[1]
+    assert "such as 0/0)" in cause and cause.endswith("in add, the constant 1e-12 becomes 0.")
+
+
+@pytest.mark.torch
+def test_a_safe_verdict_says_what_half_would_do_to_a_handwritten_norm():
+    import torch
+
+    class Norm(torch.nn.Module):
+        def forward(self, x):
+            return x / ((x * x).mean() - x.mean() ** 2).sqrt()
+
+    module, x = torch.nn.Sequential(Norm()), torch.tensor([100.0, 500.0])
+    verdict, caveat = pl.audit(module, x, logits=False).findings
+    assert verdict.startswith("fp16 is safe") and "reaches 250,000, past what fp16 holds" in caveat
+    assert pl.apply_to_torch(module, "fp16", x)(x).isfinite().all() and module(x.half()).isnan().all()
+    assert pl.audit(module.half(), x.half(), regime="as_written", logits=False).attrs["verdict"] == "broken"
+
+
 def test_diff_sees_a_regression_in_ones_own_model(cli):
     pl.compare(rms_norm, LOUD / 300, logits=False).save("before")
     pl.compare(rms_norm, LOUD, logits=False).save("after")
