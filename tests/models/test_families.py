@@ -78,7 +78,7 @@ def test_explain_gives_shared_scopes_and_the_checkpoints_own_modules(name, scope
     [
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention is not implemented"),
         ("gpt2", {"n_head": 5}, "does not divide among 5 heads"),
-        ("gpt2", {"n_inner": 41}, "has shape (40, 24), but config.json implies (41, 24)"),
+        ("gpt2", {"n_inner": 41}, "has shape (40, 24), but its config.json implies (41, 24)"),
         ("neox", {"rotary_pct": 0.25}, "gives it 3 of a head"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention is not implemented"),
         ("gemma3", {"hidden_activation": "mish"}, "hidden_activation 'mish'"),

@@ -31,11 +31,13 @@ def with_candidates(
     summary = outcome.tables["summary"].assign(bits_per_weight=bits)
     tensors = pd.concat([candidate.tensors(inputs.pretrained) for candidate in candidates], ignore_index=True)
     remarks = [sentence for candidate in candidates for sentence in candidate.remarks()]
+    judged = (~summary.regime.isin(["fp32", "fp64"])).sum()
+    verdicts, causes = outcome.findings[:judged], outcome.findings[judged:]
     return dataclasses.replace(
         outcome,
         tables={**outcome.tables, "summary": summary, "tensors": tensors},
         display=display(summary),
-        findings=[*outcome.findings, *remarks, *_ranking(summary[len(regimes) :]), *_losses(tensors)],
+        findings=[*verdicts, *_ranking(summary[len(regimes) :]), *remarks, *causes, *_losses(tensors)],
         next_steps=[] if any(each.other_settings for each in candidates) else outcome.next_steps,  # mend those first
         notes=[*outcome.notes, *_about_gguf(candidates)],
         identity={**outcome.identity, "candidates": {each.name: each.identity() for each in candidates}},
