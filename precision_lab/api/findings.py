@@ -11,7 +11,6 @@ from precision_lab.analysis.budgets import KL_BUDGET
 from precision_lab.analysis.ranking import worst
 from precision_lab.evaluation.audit import Audit
 from precision_lab.evaluation.subjects import Measurement
-from precision_lab.numerics.formats import BF16, FP16, FP32
 from precision_lab.numerics.presets import abridge
 from precision_lab.numerics.regime import Regime
 from precision_lab.report.numbers import count_of, magnitude, percent, power, scientific
@@ -19,7 +18,6 @@ from precision_lab.report.tables import Cells, by_column
 from precision_lab.runs.findings import with_code
 from precision_lab.studies.activation_audit.findings import EFFECTS
 
-_CASTS = {FP16: ".half()", BF16: ".bfloat16()"}
 _FATES = {"to_zero": "to zero", "subnormal": "subnormal", "overflow": "overflow"}
 _ZEROED = re.compile(r"constant \S+ becomes -?0(?![^;])")
 
@@ -50,19 +48,16 @@ def cause(found: Audit) -> list[str]:
 
 
 def about_plain_cast(found: Audit, regime: Regime) -> list[str]:
-    """A sound verdict may rest on FP32 that `module.half()` would not give."""
+    """Where `module.half()` overflows and the regime does not, with the way to the regime's own dtypes."""
     rows, fmt = found.operations, regime.compute_format
-    wide = rows[(rows.format == "fp32") & rows.roles.str.contains("norm|softmax") & rows.matters]
+    wide = rows[(rows.format == "fp32") & rows.matters & (rows.peak > fmt.max)]
     wide = wide[wide.op != "reduce_sum"]  # PyTorch's mean keeps its sum in FP32
-    is_mixed = fmt in _CASTS and ("norm", FP32) in regime.roles and not regime.recipes
-    if found.verdict not in ("safe", "tight") or not is_mixed or wide.empty:
+    if found.verdict != "unverified" or wide.empty:
         return []
-    top, cast = worst(wide, wide.peak).iloc[0], _CASTS[fmt]
-    peak = f" Here {_place(top.op, top.scope)} reaches {magnitude(top.peak)}, past what {fmt} holds."
+    first = wide.iloc[0]
     return [
-        f"That is with norms and softmax in FP32, as pl.apply_to_torch runs them. After {cast}, a handwritten one is "
-        f"in {fmt}.{peak * bool(top.peak > fmt.max)} To audit that, apply {cast} to a copy of the module and to its "
-        'float inputs, and pass regime="as_written".'
+        f"Once it is cast, {_place(first.op, first.scope)} reaches {magnitude(first.peak)}, past what {fmt} holds.",
+        with_code("Next, keep that in FP32:", f"fixed = pl.apply_to_torch(model, {_spelt(regime)}, *inputs)"),
     ]
 
 

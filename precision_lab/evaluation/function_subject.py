@@ -7,7 +7,7 @@ from precision_lab.analysis.ranking import nan_as_worst
 from precision_lab.evaluation.calls import Call
 from precision_lab.evaluation.references import Reference, RegimeRun, describe
 from precision_lab.evaluation.subjects import Measure, Measurement
-from precision_lab.numerics.presets import fp32_like, get_regime
+from precision_lab.numerics.presets import fp32_like, fused_twin, get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import split_layer
 from precision_lab.transforms.probes import Trace
@@ -88,9 +88,9 @@ class FunctionSubject:
         ]
 
     def _about_cast_module(self, regime: Regime, found: RegimeRun) -> list[str]:
-        """A fused preset stands for `module.half()`, in which a norm that is written by hand is not in FP32."""
-        stands_for_it = self._call.in_dtype and regime.fused and not regime.rules and not regime.recipes
-        if not stands_for_it or not (cast := self._merely_cast(regime)):
+        """A 16-bit preset is taken for `module.half()`, in which a norm that is written by hand is not in FP32."""
+        is_preset = fused_twin(regime) or (regime.fused and not regime.rules and not regime.recipes)
+        if not (self._call.in_dtype and is_preset) or not (cast := self._merely_cast(regime)):
             return []
         really = self._truth.distance(cast[0].outputs(get_regime("fp32")))
         if really.error <= max(self._budget, 2 * found.distance.error):

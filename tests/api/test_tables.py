@@ -133,7 +133,7 @@ def test_an_audit_names_the_epsilon_behind_a_nan():
 
 
 @pytest.mark.torch
-def test_a_safe_verdict_says_what_half_would_do_to_a_handwritten_norm():
+def test_a_handwritten_norm_that_half_turns_to_nan_is_named_and_is_not_safe():
     import torch
 
     class Norm(torch.nn.Module):
@@ -141,8 +141,10 @@ def test_a_safe_verdict_says_what_half_would_do_to_a_handwritten_norm():
             return x / ((x * x).mean() - x.mean() ** 2).sqrt()
 
     module, x = torch.nn.Sequential(Norm()), torch.tensor([100.0, 500.0])
-    verdict, caveat = pl.audit(module, x, logits=False).findings
-    assert verdict.startswith("fp16 is safe") and "reaches 250,000, past what fp16 holds" in caveat
+    verdict, cause, _ = pl.audit(module, x, logits=False).findings
+    assert verdict.startswith("fp16 is unverified") and "mul in scope 0 reaches 250,000" in cause
+    with pytest.warns(UserWarning, match="cast to float16"):
+        assert pl.compare(module, x, regimes="fp16", logits=False).verdict[1] == "unverified"
     assert pl.apply_to_torch(module, "fp16", x)(x).isfinite().all() and module(x.half()).isnan().all()
     assert pl.audit(module.half(), x.half(), regime="as_written", logits=False).attrs["verdict"] == "broken"
 

@@ -35,7 +35,7 @@ class Samples:
         }
         folder = RunFolder.create(str(self.out), experiment, config, defaults | manifest)
         shown = (
-            display(tables["summary"].assign(verdict="safe")) if "perplexity" in tables["summary"] else pd.DataFrame()
+            display(tables["summary"]) if "perplexity" in tables["summary"] else pd.DataFrame()
         )
         folder.finish(tables, display={"title": None, **shown.to_dict("split")})
         return open_run(folder.path)
