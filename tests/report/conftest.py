@@ -34,9 +34,7 @@ class Samples:
             "regimes": [get_regime({"name": name, "base": "bf16"}).to_dict() for name in names],
         }
         folder = RunFolder.create(str(self.out), experiment, config, defaults | manifest)
-        shown = (
-            display(tables["summary"]) if "perplexity" in tables["summary"] else pd.DataFrame()
-        )
+        shown = display(tables["summary"]) if "perplexity" in tables["summary"] else pd.DataFrame()
         folder.finish(tables, display={"title": None, **shown.to_dict("split")})
         return open_run(folder.path)
 

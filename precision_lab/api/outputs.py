@@ -1,33 +1,24 @@
-"""The functions of the API. Each takes its arguments apart, asks the layers below, and returns a `Table`."""
+"""What a regime does to a model's outputs, where, and the cheapest fix."""
 
-import dataclasses
-import difflib
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-import jax
 import pandas as pd
 
 from precision_lab.analysis.budgets import HEADROOM, KL_BUDGET
 from precision_lab.analysis.outputs import has_nan
 from precision_lab.analysis.verdicts import grade
 from precision_lab.api import findings
+from precision_lab.api.arguments import agreement, for_the_model, identity
 from precision_lab.api.table import Study, Table
-from precision_lab.devices.compiler import jit
-from precision_lab.errors import InputError, unknown, warn
+from precision_lab.errors import InputError, warn
 from precision_lab.evaluation import audit as auditing
 from precision_lab.evaluation.function_subject import FunctionSubject
-from precision_lab.evaluation.module_calls import Bridged, required_invocation
 from precision_lab.evaluation.own_model import Model
 from precision_lab.evaluation.references import Reference
 from precision_lab.evaluation.search import Search
 from precision_lab.evaluation.subjects import Measurement
-from precision_lab.gradients import tracking
-from precision_lab.gradients.backward import Backward, Share
-from precision_lab.gradients.underflow import TABLES, as_flat_loss, measure_underflow
-from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.formats import BF16, FP16, FP32, get_format
 from precision_lab.numerics.presets import RegimeLike, get_regime
 from precision_lab.numerics.regime import Regime
@@ -35,15 +26,11 @@ from precision_lab.profiling.costs import Costs
 from precision_lab.records import listed, validate_choice
 from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.base import Outcome
-from precision_lab.studies.grad_underflow import findings as underflow_findings
 from precision_lab.transforms import explain as explaining
-from precision_lab.transforms.autocast import survey_of
-from precision_lab.transforms.taps import linear_role
 
 AS_WRITTEN = "as_written"
 
 _NAN_IN_FP32 = "The function gives NaN in FP32 too, so no regime is to blame. Check its input."
-_NOT_GIVEN: Any = object()
 
 
 def compare(
@@ -76,7 +63,7 @@ def compare(
     """
     fp32, gate = get_regime("fp32"), _gate(fail_on)
     resolved = [regime for regime in dict.fromkeys(map(_resolve, listed(regimes))) if regime != fp32]
-    model = Model.of(fn, args, _for_the_model(kwargs))
+    model = Model.of(fn, args, for_the_model(kwargs))
     reference_for = functools.cache(functools.partial(_reference, model, reference, logits, kl_budget))
     first = reference_for(any(regime.name == AS_WRITTEN for regime in resolved[:1]))
     own = first.distance(first.fp32)
@@ -93,10 +80,10 @@ def compare(
         display=findings.display(summary),
         findings=[row.finding for row in rows if row.columns["regime"] in verdicts],
         next_steps=findings.after_compare(dict(zip(resolved, summary.verdict[1:], strict=True)), options),
-        identity=_identity(fn),
+        identity=identity(fn),
         gate_tripped=bool(tripping(verdicts, gate)),
     )
-    return Table.of(Study("compare", outcome, [fp32, *resolved], options, outcome.display), **_agreement(model))
+    return Table.of(Study("compare", outcome, [fp32, *resolved], options, outcome.display), **agreement(model))
 
 
 class _Compared(NamedTuple):
@@ -129,10 +116,10 @@ def explain(fn: Callable[..., Any], *args: Any, regime: RegimeLike, **kwargs: An
         op format                      note
     0  add   fp16  constant 1e-08 becomes 0
     """
-    resolved, model = get_regime(regime), Model.of(fn, args, _for_the_model(kwargs))
+    resolved, model = get_regime(regime), Model.of(fn, args, for_the_model(kwargs))
     table = explaining.explain(model.fn, *model.args, regime=resolved)
-    outcome = Outcome({"summary": table}, pd.DataFrame(), findings.about_formats(table, resolved), _identity(fn))
-    return Table.of(Study("explain", outcome, [resolved]), **_agreement(model))
+    outcome = Outcome({"summary": table}, pd.DataFrame(), findings.about_formats(table, resolved), identity(fn))
+    return Table.of(Study("explain", outcome, [resolved]), **agreement(model))
 
 
 def audit(
@@ -158,7 +145,7 @@ def audit(
         op     peak overflow verdict
     0  mul  90000.0   zeroes  broken
     """
-    resolved, gate, model = _resolve(regime), _gate(fail_on), Model.of(fn, args, _for_the_model(kwargs))
+    resolved, gate, model = _resolve(regime), _gate(fail_on), Model.of(fn, args, for_the_model(kwargs))
     truth = _sound(_reference(model, reference, logits, kl_budget, resolved.name == AS_WRITTEN))
     (found,) = auditing.audit(FunctionSubject(truth, kl_budget), [resolved], kl_budget, headroom)
     reason = " ".join([*found.reasons, *found.about_fusion])
@@ -173,11 +160,11 @@ def audit(
         display=findings.display(pd.DataFrame([row])),
         findings=[verdict, *findings.cause(found), *found.about_fusion, *about_cast],
         next_steps=[findings.after_audit(resolved, options, is_pytorch=bool(model.bridged))] * has_a_fix,
-        identity=_identity(fn),
+        identity=identity(fn),
         gate_tripped=bool(tripping({resolved.name: found.verdict}, gate)),
     )
     study = Study("audit", outcome, [resolved], options, findings.telling_operations(found.operations))
-    return Table.of(study, "operations", **row, **_agreement(model))
+    return Table.of(study, "operations", **row, **agreement(model))
 
 
 def find_policy(
@@ -208,7 +195,7 @@ def find_policy(
     to = resolved.wide_format if promote_to is None else get_format(promote_to)
     if resolved.name == AS_WRITTEN or to not in (FP32, BF16, FP16):
         raise InputError("find_policy takes a regime such as fp16 as its base, and promotes to fp32, bf16 or fp16.")
-    truth = _sound(_reference(Model.of(fn, args, _for_the_model(kwargs)), reference, logits, kl_budget, False))
+    truth = _sound(_reference(Model.of(fn, args, for_the_model(kwargs)), reference, logits, kl_budget, False))
     subject, costs = FunctionSubject(truth, kl_budget), Costs.empty(tokens=1)
     truth.call.show(get_regime("fp32"), costs.count)
     search = Search(subject, resolved, to, kl_budget, costs.price)
@@ -222,140 +209,6 @@ def find_policy(
         doubts.append(f"Other inputs could still overflow {place}, whose headroom is {tight.headroom[0]:.2g}.")
     warn(doubts)
     return found
-
-
-def gradient_underflow(
-    loss: Callable[..., Any],
-    params: Any = _NOT_GIVEN,
-    *args: Any,
-    formats: Sequence[Any] = ("fp16", "bf16"),
-    regimes: Sequence[RegimeLike] = ("fp16", "bf16"),
-    loss_scales: Sequence[float] = (1, 2**8, 2**16),
-    max_lost: float = 1e-3,
-    table: str = "summary",
-    has_aux: bool = False,
-    **kwargs: Any,
-) -> Table:
-    """What `formats` and `regimes` do to the gradients of the scalar `loss(params, *args)`, at each loss scale.
-
-    `params` is a pytree, an NNX model or a PyTorch module. A PyTorch module that returns its loss, alone or as
-    the field `loss`, can itself be `loss`. `table` is one of those of `exp=grad_underflow`: `summary`,
-    `scopes`, `realised`, `realised_scopes`, `histogram` or `windows`. With `has_aux`, as for `jax.grad`, `loss`
-    returns a pair, of which the first is the loss.
-
-    >>> import numpy as np
-    >>> def loss(w, x):
-    ...     return 1e-4 * (1e-4 * (x * w)).sum()
-    >>> rows = gradient_underflow(loss, np.ones(4), np.ones(4), formats="fp16", regimes="fp16", loss_scales=[1, 256])
-    >>> rows[["loss_scale", "to_zero_fraction", "realised_to_zero_fraction"]]
-       loss_scale  to_zero_fraction  realised_to_zero_fraction
-    0         1.0               1.0                        1.0
-    1       256.0               0.0                        0.0
-    """
-    if table not in TABLES:
-        raise unknown("table", table, TABLES)
-    scales = list(dict.fromkeys(map(float, listed(loss_scales))))
-    if not scales or not listed(formats) or not all(0 < scale < math.inf for scale in scales) or not 0 <= max_lost < 1:
-        raise InputError("Give at least one format and one loss scale. Scales are positive, and max_lost is in [0, 1).")
-    model = Model.of(loss, args if params is _NOT_GIVEN else (params, *args), _for_the_model(kwargs))
-    returning, flat_params, arrays = as_flat_loss(*model.as_loss())
-    flat_loss = _without_aux(returning) if has_aux else returning
-    if getattr(result := jax.eval_shape(flat_loss, flat_params, *arrays), "shape", None) != () or not is_float(result):
-        raise InputError("The loss must return one float. Take its mean, or pass has_aux=True if extras follow it.")
-    resolved = [] if table in ("histogram", "windows") else list(dict.fromkeys(map(get_regime, listed(regimes))))
-    survey = survey_of(flat_loss, flat_params, *arrays)
-    warn([doubt for regime in resolved for doubt in dataclasses.replace(survey, regime=regime).about_uncovered()])
-    for regime in resolved:
-        regime.check_rules(survey.sites)
-    tables, _ = measure_underflow(
-        Backward(flat_loss, linear_role(survey.sites), jit),
-        flat_params,
-        [Share(1.0, arrays)],
-        formats=list(dict.fromkeys(map(get_format, listed(formats)))),
-        regimes=resolved,
-        scales=scales,
-        max_lost=max_lost,
-    )
-    said = underflow_findings.findings(tables, max_lost)
-    outcome = Outcome(tables, underflow_findings.display(tables["summary"]), said, _identity(loss))
-    excerpt = outcome.display if table == "summary" else None
-    study = Study("grad_underflow", outcome, resolved, {"loss_scales": scales, "max_lost": max_lost}, excerpt)
-    return Table.of(study, table, **_agreement(model))
-
-
-def _without_aux(loss: Callable[..., Any]) -> Callable[..., Any]:
-    def first(*args: Any) -> Any:
-        if not isinstance(pair := loss(*args), tuple | list) or len(pair) != 2:
-            raise InputError("With has_aux=True the loss must return a pair: the loss, and anything else.")
-        return pair[0]
-
-    return first
-
-
-def underflow_table(opt_state: Any, *, over: str = "all") -> Table:
-    """What `track_underflow` has counted in `opt_state`, `over` "all" steps or the "last": a row for each format,
-    loss scale and scope. Steps with a non-finite gradient are left out, and counted in `.attrs`.
-
-    `to_zero_fraction`, `subnormal_fraction` and `overflow_fraction` are of the `nonzero` entries, as in
-    `gradient_underflow`. `zero_fraction` is of all `elements`: those that arrived as zeros. Where they arrived
-    `through_fp16`, whatever that format lost is among those, and in no other column.
-    """
-    table = tracking.read_counts(opt_state, over)
-    if (table.through_fp16 & (table.zero_fraction > 0)).any():
-        warn([
-            "These gradients were computed in FP16, so those that it lost count in zero_fraction, with the true zeros, "
-            "and not in to_zero_fraction. gradient_underflow tells them apart on a batch."
-        ])  # fmt: skip
-    outcome = Outcome({"summary": table}, pd.DataFrame(), findings.about_tracking(table, over, **table.attrs))
-    study = Study("underflow_table", outcome, options={"over": over}, excerpt=findings.shares_by_scale(table))
-    return Table.of(study, **table.attrs)
-
-
-def from_torch(module: Any, *args: Any, **kwargs: Any) -> tuple[Callable[..., Any], dict[str, jax.Array]]:
-    """`fn` and `params`, such that `fn(params, *args, **kwargs)` is that call of a PyTorch module, in FP32 JAX.
-
-    `fn` takes arrays of the example's shapes, and its scopes are the module's paths. `params` holds the parameters
-    by those paths. A dataclass comes back as a dict. A module whose output `fn` does not match is refused.
-    Gradients are those of the forward code: a backward hook or an autograd.Function's backward is not carried over.
-    """
-    fn = Bridged.of(required_invocation("from_torch", module, args, kwargs)).fn
-    return fn, dict(fn.params)
-
-
-def apply_to_torch(module: Any, regime: RegimeLike, *args: Any, **kwargs: Any) -> Any:
-    """A copy of a PyTorch module whose weights and activations have the dtypes that `regime` gives them.
-
-    `args` and `kwargs` are an example of its input. The copy keeps the module's class, and takes any shape. A recipe
-    or a format that PyTorch has no dtype for is refused, and it warns of a rule that would split one of its kernels.
-    """
-    invocation = required_invocation("apply_to_torch", module, args, kwargs)
-    from precision_lab.models.pytorch.applying import in_regime
-
-    applied, doubts = in_regime(invocation, get_regime(regime))
-    warn(doubts)
-    return applied
-
-
-def _for_the_model(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Many models take any keyword and ignore it, so a misspelt option would go unnoticed."""
-    options = [
-        name for study in (compare, audit, find_policy, gradient_underflow) for name in study.__kwdefaults__ or ()
-    ]
-    for name, value in kwargs.items():
-        if difflib.get_close_matches(name, options, cutoff=0.85) and not hasattr(value, "shape"):
-            raise InputError(
-                f"{name}= is no option of this function, but looks like one, so it was not passed on. "
-                "Check its spelling. If it is meant for the model, give it in a function that calls the model."
-            )
-    return kwargs
-
-
-def _agreement(model: Model) -> dict[str, float]:
-    return {"pytorch_distance": model.bridged.distance} if model.bridged else {}
-
-
-def _identity(fn: Callable[..., Any]) -> dict[str, Any]:
-    return {"model": {"name": getattr(fn, "__name__", type(fn).__name__)}}
 
 
 def _gate(fail_on: str | None) -> str | None:

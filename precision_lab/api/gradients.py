@@ -1,0 +1,116 @@
+"""What a format does to a model's gradients."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import pandas as pd
+
+from precision_lab.api import findings
+from precision_lab.api.arguments import agreement, for_the_model, identity
+from precision_lab.api.table import Study, Table
+from precision_lab.devices.compiler import jit
+from precision_lab.errors import InputError, unknown, warn
+from precision_lab.evaluation.own_model import Model
+from precision_lab.gradients import tracking
+from precision_lab.gradients.backward import Backward, Share
+from precision_lab.gradients.underflow import TABLES, as_flat_loss, measure_underflow
+from precision_lab.numerics.dtypes import is_float
+from precision_lab.numerics.formats import get_format
+from precision_lab.numerics.presets import RegimeLike, get_regime
+from precision_lab.records import listed
+from precision_lab.studies.base import Outcome
+from precision_lab.studies.grad_underflow import findings as underflow_findings
+from precision_lab.transforms.autocast import survey_of
+from precision_lab.transforms.taps import linear_role
+
+_NOT_GIVEN: Any = object()
+
+
+def gradient_underflow(
+    loss: Callable[..., Any],
+    params: Any = _NOT_GIVEN,
+    *args: Any,
+    formats: Sequence[Any] = ("fp16", "bf16"),
+    regimes: Sequence[RegimeLike] = ("fp16", "bf16"),
+    loss_scales: Sequence[float] = (1, 2**8, 2**16),
+    max_lost: float = 1e-3,
+    table: str = "summary",
+    has_aux: bool = False,
+    **kwargs: Any,
+) -> Table:
+    """What `formats` and `regimes` do to the gradients of the scalar `loss(params, *args)`, at each loss scale.
+
+    `params` is a pytree, an NNX model or a PyTorch module. A PyTorch module that returns its loss, alone or as
+    the field `loss`, can itself be `loss`. `table` is one of those of `exp=grad_underflow`: `summary`,
+    `scopes`, `realised`, `realised_scopes`, `histogram` or `windows`. With `has_aux`, as for `jax.grad`, `loss`
+    returns a pair, of which the first is the loss.
+
+    >>> import numpy as np
+    >>> def loss(w, x):
+    ...     return 1e-4 * (1e-4 * (x * w)).sum()
+    >>> rows = gradient_underflow(loss, np.ones(4), np.ones(4), formats="fp16", regimes="fp16", loss_scales=[1, 256])
+    >>> rows[["loss_scale", "to_zero_fraction", "realised_to_zero_fraction"]]
+       loss_scale  to_zero_fraction  realised_to_zero_fraction
+    0         1.0               1.0                        1.0
+    1       256.0               0.0                        0.0
+    """
+    if table not in TABLES:
+        raise unknown("table", table, TABLES)
+    scales = list(dict.fromkeys(map(float, listed(loss_scales))))
+    if not scales or not listed(formats) or not all(0 < scale < math.inf for scale in scales) or not 0 <= max_lost < 1:
+        raise InputError("Give at least one format and one loss scale. Scales are positive, and max_lost is in [0, 1).")
+    model = Model.of(loss, args if params is _NOT_GIVEN else (params, *args), for_the_model(kwargs))
+    returning, flat_params, arrays = as_flat_loss(*model.as_loss())
+    flat_loss = _without_aux(returning) if has_aux else returning
+    if getattr(result := jax.eval_shape(flat_loss, flat_params, *arrays), "shape", None) != () or not is_float(result):
+        raise InputError("The loss must return one float. Take its mean, or pass has_aux=True if extras follow it.")
+    resolved = [] if table in ("histogram", "windows") else list(dict.fromkeys(map(get_regime, listed(regimes))))
+    survey = survey_of(flat_loss, flat_params, *arrays)
+    warn([doubt for regime in resolved for doubt in dataclasses.replace(survey, regime=regime).about_uncovered()])
+    for regime in resolved:
+        regime.check_rules(survey.sites)
+    tables, _ = measure_underflow(
+        Backward(flat_loss, linear_role(survey.sites), jit),
+        flat_params,
+        [Share(1.0, arrays)],
+        formats=list(dict.fromkeys(map(get_format, listed(formats)))),
+        regimes=resolved,
+        scales=scales,
+        max_lost=max_lost,
+    )
+    said = underflow_findings.findings(tables, max_lost)
+    outcome = Outcome(tables, underflow_findings.display(tables["summary"]), said, identity(loss))
+    excerpt = outcome.display if table == "summary" else None
+    study = Study("grad_underflow", outcome, resolved, {"loss_scales": scales, "max_lost": max_lost}, excerpt)
+    return Table.of(study, table, **agreement(model))
+
+
+def _without_aux(loss: Callable[..., Any]) -> Callable[..., Any]:
+    def first(*args: Any) -> Any:
+        if not isinstance(pair := loss(*args), tuple | list) or len(pair) != 2:
+            raise InputError("With has_aux=True the loss must return a pair: the loss, and anything else.")
+        return pair[0]
+
+    return first
+
+
+def underflow_table(opt_state: Any, *, over: str = "all") -> Table:
+    """What `track_underflow` has counted in `opt_state`, `over` "all" steps or the "last": a row for each format,
+    loss scale and scope. Steps with a non-finite gradient are left out, and counted in `.attrs`.
+
+    `to_zero_fraction`, `subnormal_fraction` and `overflow_fraction` are of the `nonzero` entries, as in
+    `gradient_underflow`. `zero_fraction` is of all `elements`: those that arrived as zeros. Where they arrived
+    `through_fp16`, whatever that format lost is among those, and in no other column.
+    """
+    table = tracking.read_counts(opt_state, over)
+    if (table.through_fp16 & (table.zero_fraction > 0)).any():
+        warn([
+            "These gradients were computed in FP16, so those that it lost count in zero_fraction, with the true zeros, "
+            "and not in to_zero_fraction. gradient_underflow tells them apart on a batch."
+        ])  # fmt: skip
+    outcome = Outcome({"summary": table}, pd.DataFrame(), findings.about_tracking(table, over, **table.attrs))
+    study = Study("underflow_table", outcome, options={"over": over}, excerpt=findings.shares_by_scale(table))
+    return Table.of(study, **table.attrs)
