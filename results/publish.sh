@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the runs in results/published anew. Run it from the repository's root.
+# Makes the runs in results/published anew, then the picture and the notebook. Run it from the repository's root.
 # It needs WikiText-2's wiki.test.raw in data/. That text is kept out of the stored tables.
 # It also needs SmolLM2-135M as GGUF files in data/, quantised by llama.cpp.
 set -euo pipefail
@@ -25,3 +25,17 @@ run exp=grad_underflow
 run exp=train
 
 rm -r results/published/*/checkpoints results/published/*/models # too large to keep
+
+python - <<'PYTHON'
+import nbformat
+from nbclient import NotebookClient
+
+import precision_lab as pl
+from precision_lab import figures
+
+runs = [run for run in pl.load_results("results/published") if "wiki" in run.manifest.get("text", {}).get("name", "")]
+figures.kl_by_regime(pl.Results(runs).summary).savefig("docs/kl_by_regime.png", dpi=150)
+notebook = nbformat.read("results/analysis.ipynb", as_version=4)
+NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": "results/published"}}).execute()
+nbformat.write(notebook, "results/analysis.ipynb")
+PYTHON
