@@ -102,6 +102,7 @@ def test_smollm2_silently_zeroes_in_a_norm(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_pythia_overflows_in_its_scores_and_rounds_its_logits(tmp_path):
     summary, operations = audit("EleutherAI/pythia-160m", ["bf16", "fp16"], tmp_path)
     assert summary.loc["fp16", FAULT].tolist() == ["broken", "layers.4.attention.scores", "dot_general", "fatal"]
@@ -111,6 +112,7 @@ def test_pythia_overflows_in_its_scores_and_rounds_its_logits(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_flan_t5_overflows_in_its_residual_stream_and_t5_is_tight(translation, tmp_path):
     summary, operations = audit("google/flan-t5-small", "fp16", tmp_path, text=translation)
     assert summary.loc["fp16", FAULT].tolist() == ["broken", "encoder.layers.2.mlp.residual", "add", "fatal"]
