@@ -1,5 +1,7 @@
 """The transformer block. Families differ in its options, and every one keeps Transformers' eager order."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -18,8 +20,10 @@ from precision_lab.models.layers import (
 )
 from precision_lab.models.relative import PositionBias
 from precision_lab.models.rope import rotate
-from precision_lab.models.staged import KeysAndValues, Stream
+from precision_lab.models.staged import Branch, KeysAndValues, Stream
 from precision_lab.transforms.markers import as_cached, scope
+
+_IN_MLP = ("gate", "up", "activation", "down")
 
 
 class Attention(nnx.Module):
@@ -126,6 +130,25 @@ class Block(nnx.Module):
                 update = self.mlp(x)
             x = add_residual(x, add_residual(update, attended) if self.parallel else update)
         return stream._replace(hidden=x, cache=cache if stream.cache else None, routing=routing)
+
+    def branches(self, within: str) -> tuple[Branch, ...]:
+        """For a block whose scope is `within`."""
+        present = [name for name in ("attention", "cross_attention", "mlp") if getattr(self, name)]
+        return tuple(_branch(getattr(self, name), f"{within}.{name}") for name in present)
+
+
+def _branch(module: Attention | MLP | SparseMLP, within: str) -> Branch:
+    def scopes(*paths: str) -> tuple[str, ...]:
+        return tuple(f"{within}.{path}" for path in paths if getattr(module, path.partition(".")[0], None))
+
+    def one(path: str) -> str:
+        return "".join(scopes(path))
+
+    around = functools.partial(Branch, norm=one("norm"), post_norm=one("post_norm"), residual=f"{within}.residual")
+    if isinstance(module, Attention):
+        return around("attention", inputs=scopes(*"qkv"), output=one("out"))
+    gate, up, activation, down = ("experts." * isinstance(module, SparseMLP) + name for name in _IN_MLP)
+    return around("mlp", router=one("router"), inputs=scopes(gate, up), activation=one(activation), output=one(down))
 
 
 def _norm(config: DecoderConfig, name: str, width: int | None = None) -> Norm:

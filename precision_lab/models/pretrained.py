@@ -28,6 +28,12 @@ GENERATION_CONFIG = "generation_config.json"
 COMPANIONS = (GENERATION_CONFIG, "tokenizer_config.json", "chat_template.jinja")
 
 _SAMPLED_ROWS = 4
+_RENAMED_BY_TRANSFORMERS = {
+    r"^(embed_out|language_model\.lm_head)$": "lm_head",
+    r"^language_model\.model\.": "model.language_model.",
+    r"\.block_sparse_moe\b": ".mlp",
+    r"\.experts\..*": ".experts",
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,13 @@ class Blueprint:
 
     def module_name(self, scope: str) -> str | None:
         return module_name(self.family, scope)
+
+    def name_once_loaded(self, scope: str) -> str | None:
+        """The path of a scope's module in Transformers, which renames some as it loads a checkpoint."""
+        name = self.module_name(scope)
+        for stored, loaded in _RENAMED_BY_TRANSFORMERS.items():
+            name = name and re.sub(stored, loaded, name)
+        return name
 
     @property
     def max_positions(self) -> int:

@@ -52,6 +52,23 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """Attention or an MLP, which reads the residual stream and adds to it.
+
+    Its parts are given by their scopes, in the order in which they run. Those that it lacks are empty.
+    """
+
+    kind: Literal["attention", "mlp"]
+    norm: str = ""
+    router: str = ""
+    inputs: tuple[str, ...] = ()  # linear layers side by side: queries, keys and values; or any gate, and then up
+    activation: str = ""
+    output: str = ""
+    post_norm: str = ""
+    residual: str = ""  # the addition
+
+
+@dataclass(frozen=True)
 class Stage:
     """Stages whose `apply` is equal share their compiled programs."""
 
@@ -63,6 +80,7 @@ class Stage:
     # The shapes of its stream, if not the usual ones: for a batch's rows and length, or for None any at hand.
     takes: Callable[[tuple[int, int] | None], Stream] | None = None
     layer: tuple[str, int] | None = None  # a numbered block's scope, as what like blocks share and its own number
+    branches: tuple[Branch, ...] = ()  # a block's, as far as they are known
     heads: int = 0  # of attention
     active_experts: int = 0  # for each token. A stage that has any honours a stream's `routing`
     cache_shape: tuple[int, int] | None = None  # the heads and size of a token's keys, if decoding keeps them

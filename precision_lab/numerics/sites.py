@@ -79,12 +79,17 @@ def split_layer(name: str) -> InLayer:
     return InLayer(before, int(rest[0]), rest[1]) if rest else InLayer(before)
 
 
-def fold_layers(names: Iterable[str]) -> list[str]:
-    """Joins names that differ in their first number alone: `layers.0-2,5.mlp`."""
+def layers_by_name(names: Iterable[str]) -> dict[tuple[str, str], set[int]]:
+    """For names that differ in their first number alone, what stands before and after it, with those numbers."""
     numbers: dict[tuple[str, str], set[int]] = {}
     for before, number, after in map(split_layer, names):
         numbers.setdefault((before, after), set()).update([] if number is None else [number])
-    return [before + spell_ranges(found) + after for (before, after), found in numbers.items()]
+    return numbers
+
+
+def fold_layers(names: Iterable[str]) -> list[str]:
+    """Spells a list of names in less room: `layers.0-2,5.mlp`."""
+    return [before + spell_ranges(found) + after for (before, after), found in layers_by_name(names).items()]
 
 
 def spell_ranges(numbers: Collection[int]) -> str:

@@ -5,9 +5,9 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from precision_lab.models.pytorch.causal.roles import kind_of
 from precision_lab.models.pytorch.causal.skeleton import Skeleton, hold, logits, quietly, state_of
 from precision_lab.models.pytorch.exporting import export
 from precision_lab.models.pytorch.tensors import to_numpy
-from precision_lab.models.staged import HEAD, Head, Stage, Stream, Weight, Weights
+from precision_lab.models.staged import HEAD, Branch, Head, Stage, Stream, Weight, Weights
 from precision_lab.models.weights.tensors import Tensor, are_equal
 from precision_lab.numerics.sites import join_scopes
 
@@ -29,6 +29,10 @@ log = logging.getLogger(__name__)
 
 Shape = tuple[int, ...]  # of a batch: its rows and its length
 _EXPORTING = threading.Lock()  # regimes are traced in threads, and torch.export sets global state
+_INPUTS: dict[Literal["attention", "mlp"], re.Pattern[str]] = {
+    "attention": re.compile(r".*_attn\.[qkv]_proj"),
+    "mlp": re.compile(r".*mlp\.(gate|up)_proj"),
+}
 
 
 class Bridged:
@@ -60,6 +64,8 @@ class Bridged:
 
     def module_name(self, scope: str) -> str | None:
         return self._modules.get(scope) or None
+
+    name_once_loaded = module_name  # its graph is of the loaded module
 
     def identity(self) -> dict[str, Any]:
         versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
@@ -123,6 +129,7 @@ class Bridged:
             weights,
             takes=apply.takes,
             layer=("layers.", i - 1) if is_block else None,
+            branches=_branches([weight.scope for weight in weights.values()]),
             heads=getattr(config, "num_attention_heads", 0) * is_block,
         )
 
@@ -145,6 +152,12 @@ class _Apply:
     def takes(self, shape: Shape | None) -> Stream:
         shape = shape or self.model.shape
         return self.model.cut_at(shape).parts[self.index].piece.blank(shape)
+
+
+def _branches(scopes: Sequence[str]) -> tuple[Branch, ...]:
+    """Only their inputs are known, and only where they have Transformers' usual names."""
+    found = {kind: tuple(dict.fromkeys(filter(names.fullmatch, scopes))) for kind, names in _INPUTS.items()}
+    return tuple(Branch(kind, inputs=inputs) for kind, inputs in found.items() if inputs)
 
 
 def _likeness(cut: cutting.Cut) -> list[Any]:

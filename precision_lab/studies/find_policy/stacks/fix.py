@@ -10,23 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from precision_lab.evaluation.regime_sources import Candidate
 from precision_lab.models.pretrained import Pretrained
-from precision_lab.models.staged import HEAD, Weight
+from precision_lab.models.staged import HEAD, Branch, Weight
 from precision_lab.numerics.formats import BF16, FP16, Format
 from precision_lab.numerics.recipes import Recipe
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
-from precision_lab.numerics.sites import ITSELF, Site, split_layer
+from precision_lab.numerics.sites import ITSELF, Site, layers_by_name
 
 if TYPE_CHECKING:
     from precision_lab.models.pytorch.causal.model import Bridged
-
-# Transformers renames these as it loads a checkpoint, and its lists are matched against the new names.
-_ONCE_LOADED = {
-    r"^(embed_out|language_model\.lm_head)$": "lm_head",
-    r"^language_model\.model\.": "model.language_model.",
-    r"\.block_sparse_moe\b": ".mlp",
-    r"\.experts\..*": ".experts",
-}
 
 
 @dataclass(frozen=True)
@@ -40,6 +32,13 @@ class Fix:
     def linears(self) -> dict[str, Site]:
         """The product of each linear layer, by its scope."""
         return {site.scope: site for site in self.sites if {"linear", "matmul"} <= set(site.roles)}
+
+    @functools.cached_property
+    def branches(self) -> list[Branch]:
+        return [branch for stage in self.checkpoint.stages for branch in stage.branches]
+
+    def with_role(self, role: str) -> set[str]:
+        return {site.scope for site in self.sites if role in site.roles}
 
     @functools.cached_property
     def weights(self) -> dict[str, Weight]:
@@ -80,10 +79,7 @@ class Fix:
 
     def module(self, scope: str) -> str:
         """The path of a scope's module in a model that Transformers has loaded. Empty if it has none."""
-        name = self.checkpoint.module_name(scope) or ""
-        for stored, loaded in _ONCE_LOADED.items() if isinstance(self.checkpoint, Pretrained) else ():
-            name = re.sub(stored, loaded, name)
-        return name
+        return self.checkpoint.name_once_loaded(scope) or ""
 
     def sharing_modules(self, scopes: Iterable[str]) -> set[str]:
         """With the layers that are one module with any of them, as fused queries, keys and values are."""
@@ -137,14 +133,7 @@ def lines_of(items: Iterable[str], indent: int = 4) -> str:
 
 def _folded(names: Iterable[str], among: Iterable[str]) -> Iterator[tuple[str, list[str] | None, str]]:
     """Names that differ in their layer alone, with its numbers. None stands for every layer."""
-
-    def by_kind(names: Iterable[str]) -> dict[tuple[str, str], set[int]]:
-        layers: dict[tuple[str, str], set[int]] = {}
-        for before, number, after in map(split_layer, names):
-            layers.setdefault((before, after), set()).update([] if number is None else [number])
-        return layers
-
-    every = by_kind(among)
-    for (before, after), layers in sorted(by_kind(names).items()):
+    every = layers_by_name(among)
+    for (before, after), layers in sorted(layers_by_name(names).items()):
         is_all = layers and layers == every.get((before, after))
         yield before, None if is_all else list(map(str, sorted(layers))), after

@@ -38,8 +38,8 @@ def translate(fix: Fix) -> Translation | Inexpressible:
         return Inexpressible(f"Its blocks of 32 values do not divide the rows of {misfits[0].shape[-1]} in this model.")
 
     spared = {names[scope] for scope in linears if scope not in fix.quantized}
-    if (mixture := checkpoint.model.config.mixture) and mixture.experts == 8:  # it would give these Q8_0 by itself
-        spared |= {name for name in names.values() if name.endswith(("attn_k", "attn_v"))}
+    if (mixture := checkpoint.model.config.mixture) and mixture.experts == 8:  # it gives their keys and values Q8_0
+        spared |= {names[scope] for each in fix.branches if each.kind == "attention" for scope in each.inputs[1:]}
     types = {scope: wide if names[scope] in spared else narrow for scope in linears} | {HEAD: wide}
     # Not --pure, under which some builds pass over --tensor-type.
     flags = [f"--token-embedding-type {wide} --output-tensor-type {wide}"]

@@ -1,7 +1,6 @@
 """A recipe for llm-compressor, whose `ignore` takes the paths of modules, and regular expressions after `re:`."""
 
 import math
-import re
 from typing import Any, NamedTuple
 
 from precision_lab.models.pretrained import Pretrained
@@ -18,8 +17,6 @@ recipe = QuantizationModifier(
     {scheme},
     ignore=[{ignored}],
 )"""
-# vLLM loads each of these sets as one matrix, and refuses a file that quantises a part of one.
-_FUSED = (r"(?<=attention\.)[qkv]$", r"(?<=mlp\.)(gate|up)$", r"(?<=_attn\.)[qkv]_proj$", r"(?<=mlp\.)(gate|up)_proj$")
 
 
 class _Scheme(NamedTuple):
@@ -37,8 +34,9 @@ def translate(fix: Fix) -> Translation | Inexpressible:
     ):
         return Inexpressible("It quantises torch.nn.Linear, and this model's layers are Conv1D.")
     asked = fix.linears.keys() - fix.quantized
-    kinds = set(map(_fused_kind, asked))
-    ignored = fix.sharing_modules(scope for scope in fix.linears if _fused_kind(scope) in kinds or scope == HEAD)
+    # vLLM loads the inputs of a branch as one matrix, and refuses a file that quantises a part of one.
+    fused = [scope for branch in fix.branches if asked.intersection(branch.inputs) for scope in branch.inputs]
+    ignored = fix.sharing_modules(fix.linears.keys() & {*asked, *fused, HEAD})
     if not (quantized := fix.linears.keys() - ignored):
         return Inexpressible("The fix leaves no whole module quantised.")
     rows = math.gcd(*(fix.weights[scope].shape[-1] for scope in quantized))
@@ -51,7 +49,9 @@ def translate(fix: Fix) -> Translation | Inexpressible:
     remarks += ["It needs calibration data for its activations' scales."] * (scheme.name == "NVFP4")
     if ignored - asked - {HEAD}:
         remarks.append("Layers that are fused into one, by the model or by vLLM, are left wide together.")
-    listed = [f'r"re:{pattern}{_ending(pattern)}"' for pattern in fix.module_patterns(ignored)]
+    stacked = {scope for scope in ignored if len(fix.weights[scope].shape) == 3}  # it makes a module of each expert
+    listed = [f'r"re:{pattern}$"' for pattern in fix.module_patterns(ignored - stacked)]
+    listed += [rf'r"re:{pattern}\."' for pattern in fix.module_patterns(stacked)]
     rules = fix.rules(ignored, format=BF16)
     return Translation(
         _CODE.format(scheme=scheme.arguments, ignored=lines_of(listed, indent=8)),
@@ -59,16 +59,6 @@ def translate(fix: Fix) -> Translation | Inexpressible:
         get_regime("bf16_fused").model_copy(update={"name": "llm-compressor", "recipe": scheme.recipe, "rules": rules}),
         " ".join([*remarks, *fix.beyond_linear_layers]),
     )
-
-
-def _fused_kind(scope: str) -> str:
-    """The same for the layers that are served as one."""
-    return next((re.sub(each, str(i), scope) for i, each in enumerate(_FUSED) if re.search(each, scope)), scope)
-
-
-def _ending(pattern: str) -> str:
-    """It makes a module of each expert before it quantises them."""
-    return r"\." if pattern.endswith("experts") else "$"
 
 
 def _of_floats(recipe: Recipe) -> _Scheme:

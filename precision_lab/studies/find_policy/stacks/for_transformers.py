@@ -5,8 +5,6 @@ is a regular expression that is searched for in a weight's name. They set the dt
 code adds hooks that do. An operation with no weights is in FP32 only where PyTorch promotes it, after a wide module.
 """
 
-import re
-
 from precision_lab.models.pretrained import Pretrained
 from precision_lab.models.staged import HEAD
 from precision_lab.numerics.formats import FP16, FP32
@@ -31,10 +29,6 @@ _CAST_OUTPUTS = """\
     if {condition}:
         module.register_forward_hook(lambda module, args, output: output.to(torch.{dtype}))"""
 
-_WRITES_TO_STREAM = r".*\.(attention\.out|cross_attention\.out|mlp\.down|mlp\.experts\.down|post_norm)"
-_READS_STREAM = r"(.*\.)?norm"
-_LEFT_WIDE = rf"{HEAD}|{_READS_STREAM}|.*\.mlp\.(gate|up|router)"  # the next module casts its own input
-
 
 def translate(fix: Fix) -> Translation | Inexpressible:
     assert fix.dtype
@@ -42,20 +36,21 @@ def translate(fix: Fix) -> Translation | Inexpressible:
         return Inexpressible("Search on the original checkpoint, which it loads as floats.")
     asked = {site.scope for site in fix.sites if not site.guard and fix.regime.decide(site)[0] != fix.dtype}
     # T5 lists its `wo` itself, and their output widens the stream.
-    own_list = _matching(r".*\.mlp\.down", fix) if _has_encoder(fix) and fix.dtype == FP16 else set()
-    has_wide_stream = bool(own_list or asked & _matching(r".*\.residual", fix))
+    own_list = {each.output for each in fix.branches if each.kind == "mlp" and _has_encoder(fix) and fix.dtype == FP16}
+    residuals = {branch.residual for branch in fix.branches if branch.residual}
+    has_wide_stream = bool(own_list or asked & residuals)
     wide = _wide_modules(fix, asked, own_list, has_wide_stream)
-    narrowed = {scope for scope in wide if not _stays_wide(fix, scope, has_wide_stream)}
+    narrowed = wide - _left_wide(fix, has_wide_stream)
 
-    promoted = _matching(r".*\.residual", fix) if has_wide_stream else set()
-    promoted |= {_beside(scope, "activation") for scope in wide if re.fullmatch(r".*\.(gate|up)", scope)}
+    promoted = residuals if has_wide_stream else set()
+    promoted |= {branch.activation for branch in fix.branches if branch.activation and wide.intersection(branch.inputs)}
     rules = fix.rules((wide | promoted) & {site.scope for site in fix.sites}, format=FP32)
     regime = get_regime(f"{fix.dtype}_fused").model_copy(update={"name": "Transformers", "rules": rules})
     lacking = fold_layers(
         site.scope
         for site in fix.sites
         if fix.regime.decide(site) != fix.base.decide(site) and regime.narrows(site)
-        if not {"scores", "softmax"} & set(site.roles) and not site.scope.endswith("embed")
+        if not {"scores", "softmax"} & set(site.roles) and site.scope not in _stages(fix, "embedding")
     )
     remarks = ["Its default attention is fused, and keeps the scores in FP32."]
     remarks += ["It always keeps T5's wo in FP32, and so the residual stream."] * bool(own_list)
@@ -67,22 +62,32 @@ def translate(fix: Fix) -> Translation | Inexpressible:
 def _wide_modules(fix: Fix, asked: set[str], own_list: set[str], has_wide_stream: bool) -> set[str]:
     """The linear layers that the fix widens, and the modules that hand FP32 values to whatever it widens."""
     wide = {scope for scope, site in fix.linears.items() if fix.regime.decide(site)[0] != fix.dtype} | own_list
-    wide |= {_beside(s, "up") for s in wide if s.endswith(".down") and _beside(s, "activation") in asked}
-    if has_wide_stream:
-        wide |= _matching(rf".*layers\.0\.attention\.out|.*\.post_norm|{_READS_STREAM}", fix)
-    for scope in list(wide):
-        wide.add(_beside(scope, "post_norm" if re.fullmatch(_WRITES_TO_STREAM, scope) else "norm"))
+    if has_wide_stream:  # the first block of a stack widens it
+        firsts = [stage for stage in fix.checkpoint.stages if stage.layer and stage.layer[1] == 0]
+        wide |= {stage.branches[0].output for stage in firsts} | _stages(fix, "norm")
+    for branch in fix.branches:
+        if branch.output in wide and branch.activation in asked:
+            wide.add(branch.inputs[-1])
+        if branch.norm and (has_wide_stream or wide & {branch.router, *branch.inputs}):
+            wide.add(branch.norm)
+        if branch.post_norm and (has_wide_stream or branch.output in wide):
+            wide.add(branch.post_norm)
     if HEAD in wide:
         tied = {scope for scope, weight in fix.weights.items() if weight.path == fix.weights[HEAD].path}
         wide |= {fix.checkpoint.stages[-1].scope, *tied}
     return fix.sharing_modules(wide & fix.weights.keys())
 
 
-def _stays_wide(fix: Fix, scope: str, has_wide_stream: bool) -> bool:
-    """Whether a wide module's output is left in FP32. Attention needs its three inputs in one dtype."""
-    if re.fullmatch(_WRITES_TO_STREAM, re.sub(r"\.experts\..*", ".experts.down", scope)):
-        return has_wide_stream or _beside(scope, "post_norm") in fix.weights.keys() - {scope}
-    return bool(re.fullmatch(_LEFT_WIDE, scope))
+def _left_wide(fix: Fix, has_wide_stream: bool) -> set[str]:
+    """The modules whose output may stay in FP32, as the next casts its own input. Attention's inputs need one dtype."""
+    left = {HEAD, *_stages(fix, "norm"), *fix.with_role("router")}
+    for branch in fix.branches:
+        left |= {branch.norm, *(branch.inputs if branch.activation and not branch.router else ())}
+        if branch.post_norm:
+            left.add(branch.output)
+        if has_wide_stream:
+            left |= fix.sharing_modules([branch.output, branch.post_norm])
+    return left
 
 
 def _code(fix: Fix, wide: set[str], narrowed: set[str]) -> str:
@@ -108,9 +113,5 @@ def _has_encoder(fix: Fix) -> bool:
     return isinstance(fix.checkpoint, Pretrained) and fix.checkpoint.stages[0].is_encoder
 
 
-def _matching(pattern: str, fix: Fix) -> set[str]:
-    return {site.scope for site in fix.sites if re.fullmatch(pattern, site.scope)}
-
-
-def _beside(scope: str, name: str) -> str:
-    return f"{scope.rpartition('.')[0]}.{name}"
+def _stages(fix: Fix, kind: str) -> set[str]:
+    return {stage.scope for stage in fix.checkpoint.stages if stage.kind == kind}
