@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from precision_lab.devices.contraction import jit_with
 from precision_lab.numerics.formats import BF16, FP16, FP32, FP64, Format
 
 SIZE = 4096  # smaller arrays escape the fusions that drop roundings
@@ -40,7 +41,7 @@ class Canary:
 def execute(program: Callable[..., jax.Array], inputs: Sequence[np.ndarray], options: Options) -> np.ndarray:
     """The flattened result of `program` on the default device, even in the middle of someone's trace."""
     with jax.enable_x64(any(x.dtype == FP64.dtype for x in inputs)):
-        compiled = jax.jit(program, compiler_options=dict(options)).lower(*inputs).compile()
+        compiled = jit_with(options, program).lower(*inputs).compile()
         return np.asarray(compiled(*inputs)).astype(np.float64).ravel()
 
 
@@ -99,8 +100,12 @@ def library_canaries(fmt: Format) -> list[Canary]:
     ]
 
 
+def elementwise_canaries(fmt: Format) -> list[Canary]:
+    return [*rounding_canaries(fmt), *fusion_canaries(fmt)]
+
+
 def accelerator_canaries(fmt: Format) -> list[Canary]:
-    return [*rounding_canaries(fmt), *fusion_canaries(fmt), *library_canaries(fmt)]
+    return [*elementwise_canaries(fmt), *library_canaries(fmt)]
 
 
 def matmul_canaries(fmt: Format) -> list[Canary]:

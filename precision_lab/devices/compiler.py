@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 
-from precision_lab.devices.canaries import Options, accelerator_canaries, matmul_canaries, rounding_canaries
+from precision_lab.devices.canaries import Options, accelerator_canaries, elementwise_canaries, matmul_canaries
+from precision_lab.devices.contraction import FENCED, jit_with
 from precision_lab.devices.hosts import Team
 from precision_lab.devices.memory import capacity, is_exhaustion
 from precision_lab.devices.mesh import Partitioner, partitioner_for
@@ -37,12 +38,14 @@ _CANDIDATES: dict[str, list[Options]] = {
 
 
 def candidates(platform: str) -> list[Options]:
-    return _CANDIDATES.get(platform, [_EVERYWHERE])
+    """Each as it is, and then with fences. A CPU computes BF16 in FP32, where nothing can be contracted."""
+    fences = {FENCED: "float16" if platform == "cpu" else "float16,bfloat16"}
+    return [each for options in _CANDIDATES.get(platform, [_EVERYWHERE]) for each in (options, {**options, **fences})]
 
 
 def deciding_canaries(platform: str) -> Callable[[Format], list[Any]]:
     """Those that choose among the options. A CPU is spared the ones that only an accelerator can fail."""
-    return rounding_canaries if platform == "cpu" else accelerator_canaries
+    return elementwise_canaries if platform == "cpu" else accelerator_canaries
 
 
 def jit(fn: Callable[..., Any], **jit_options: Any) -> Any:
@@ -51,7 +54,7 @@ def jit(fn: Callable[..., Any], **jit_options: Any) -> Any:
 
     @functools.cache
     def jitted(device: Any) -> Any:
-        return jax.jit(fn, compiler_options={**strict_options(device), **own_options}, **jit_options)
+        return jit_with({**strict_options(device), **own_options}, fn, **jit_options)
 
     @functools.wraps(fn, updated=())
     def strict(*args: Any, **kwargs: Any) -> Any:
@@ -125,7 +128,7 @@ class Backend:
         return regime.is_emulated_with(native_fp8=self.products.native_fp8)
 
     def jit(self, fn: Callable[..., Any], **jit_options: Any) -> Any:
-        return jax.jit(fn, compiler_options=dict(self.options), **jit_options)
+        return jit_with(self.options, fn, **jit_options)
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from precision_lab.devices import compiler
-from precision_lab.devices.canaries import Options, rounding_canaries
+from precision_lab.devices.canaries import Options, elementwise_canaries
 from precision_lab.numerics.formats import BF16, FP16
 
 _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
@@ -24,7 +24,7 @@ def hasty_jit(fn: Callable[..., Any]) -> Any:
 @functools.cache
 def hasty_options(device: Any) -> Options:
     """The first that this JAX accepts on top of the strict ones, and under which the rounding canaries still pass."""
-    canaries = [*rounding_canaries(BF16), *rounding_canaries(FP16)]
+    canaries = [*elementwise_canaries(BF16), *elementwise_canaries(FP16)]
     for options in _CANDIDATES:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             if all(canary.run({**compiler.strict_options(device), **options})["passed"] for canary in canaries):

@@ -8,7 +8,7 @@ import jax
 import pandas as pd
 from jax.experimental import topologies
 
-from precision_lab.devices.canaries import Options, fusion_canaries, rounding_canaries
+from precision_lab.devices.canaries import Options, elementwise_canaries
 from precision_lab.devices.compiler import Backend, candidates
 from precision_lab.devices.hlo import Program
 from precision_lab.devices.mesh import partitioner_for
@@ -53,7 +53,7 @@ def read_canaries(device: Any) -> pd.DataFrame:
     """How many canaries come out right when their compiled programs are worked through on the host."""
 
     def kept(fmt: Format, target: Target) -> str:
-        canaries = [*rounding_canaries(fmt), *fusion_canaries(fmt)]
+        canaries = elementwise_canaries(fmt)
         passed = [
             target.read(each.program, *each.inputs).evaluate([float(x.flat[0]) for x in each.inputs]) == each.expected
             for each in canaries

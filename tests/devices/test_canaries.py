@@ -3,13 +3,13 @@
 import dataclasses
 from types import SimpleNamespace
 
-import jax
 import jax.numpy as jnp
 import pytest
 
 import precision_lab as pl
 from precision_lab.devices import compiler
 from precision_lab.devices.canaries import accelerator_canaries, fusion_canaries, library_canaries, matmul_canaries
+from precision_lab.devices.contraction import jit_with
 from precision_lab.numerics.formats import BF16, FP16, FP32
 
 
@@ -50,7 +50,7 @@ def test_each_accelerator_canary_catches_its_fault(fmt):
 
 def test_jax_knows_every_option_that_a_gpu_may_be_given():
     for options in compiler.candidates("gpu"):
-        jax.jit(abs, compiler_options=dict(options)).lower(1.0).compile()
+        jit_with(options, abs).lower(1.0).compile()
 
 
 def test_a_gpu_gets_the_first_options_under_which_its_matmuls_pass(monkeypatch):

@@ -87,7 +87,7 @@ def test_jit_takes_the_options_of_jax_jit_and_works_on_methods():
 
 def test_doctor_describes_the_cpu():
     table = examine(compiler.get_backend("cpu"))
-    assert table.loc["roundings kept, strict"].tolist() == ["-", "4 of 4", "5 of 5"]
+    assert table.loc["roundings kept, strict"].tolist() == ["-", "5 of 5", "6 of 6"]
     assert table.loc["matmul operand bits, strict"].tolist() == ["24 of 24", "8 of 8", "11 of 11"]
     assert table.loc["matmul accumulator bits"].tolist() == ["24"] * 3
     assert table.loc["subnormals, elementwise"].tolist() == ["flushed", "flushed", "kept"]

@@ -1,7 +1,7 @@
 """Traces a function in FP32 and evaluates its jaxpr again, handing each operation to a handler.
 
-This is the only package that knows what a jaxpr looks like. It sees through calls, loops, branches
-and custom derivatives, so that a handler meets nothing but first-order operations.
+No handler knows what a jaxpr looks like. The walker sees through calls, loops, branches and custom derivatives, so
+that a handler meets nothing but first-order operations.
 """
 
 from jax.extend import core
