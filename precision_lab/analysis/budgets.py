@@ -3,5 +3,8 @@
 KL_BUDGET = 0.01
 BROKEN_KL = 0.1  # from this mean on, a regime no longer runs the same model
 HEADROOM = 8  # a value within this factor of its ceiling is tight
+LOSS_SCALES = (1.0, 2.0**8, 2.0**16)  # at which gradients are judged
+MAX_LOST = 1e-3  # the share of a scope's summed |gradient| that a usable loss scale may send to zero
 LOSS_TOLERANCE = 0.0025  # a share of FP32's held-out loss
+PATIENCE = 10  # hopeless steps in a row that end a trial
 DIFF_TOLERANCE = 0.25  # the share by which a figure that has no interval may differ between two runs

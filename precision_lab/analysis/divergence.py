@@ -37,9 +37,7 @@ def _summarise(rows: pd.DataFrame) -> dict[str, Any]:
         "kl_mean": kl.mean(),
         "kl_mean_low": kl_low,
         "kl_mean_high": kl_high,
-        "kl_median": np.median(kl),
-        "kl_p99": np.quantile(kl, 0.99),
-        "kl_max": kl.max(),
+        **kl_quantiles(kl),
         "kl_mean_finite": _mean(kl[finite]),
         "top1_flips": int(flips.sum()),
         "top1_tied_flips": int(rows.tied_flip.sum()),
@@ -56,6 +54,10 @@ def _summarise(rows: pd.DataFrame) -> dict[str, Any]:
         "true_prob_change_rms": math.sqrt(_mean(probability_change**2)),
         "resampled": unit,
     }
+
+
+def kl_quantiles(kl: np.ndarray) -> dict[str, Any]:
+    return {"kl_median": np.median(kl), "kl_p99": np.quantile(kl, 0.99), "kl_max": kl.max()}
 
 
 def _mean(values: np.ndarray) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from precision_lab.analysis.divergence import kl_quantiles
 from precision_lab.analysis.logits import row_divergences
 from precision_lab.analysis.ranking import nan_as_worst
 from precision_lab.errors import InputError, unknown
@@ -147,9 +148,7 @@ def _divergence(reference: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
     kl = row_divergences(reference, logits)
     return {
         "kl_mean": kl.mean(),
-        "kl_median": np.median(kl),
-        "kl_p99": np.quantile(kl, 0.99),
-        "kl_max": kl.max(),
+        **kl_quantiles(kl),
         "top1_flips": int((np.isfinite(kl) & (reference.argmax(1) != logits.argmax(1))).sum()),
         "positions": len(kl),
         "nonfinite_positions": int(np.isnan(kl).sum()),

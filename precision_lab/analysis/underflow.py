@@ -11,13 +11,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from precision_lab.numerics.formats import Format
+from precision_lab.errors import InputError
+from precision_lab.numerics.formats import FP32, Format, get_format
+from precision_lab.records import listed
 
 OUTCOMES = ("to_zero", "subnormal", "overflow")
 
 _EXPONENTS = np.arange(-149, 129)  # FP32's, and one more
 _POWERS = np.ldexp(1.0, _EXPONENTS)
 _BINARY_EDGES = np.union1d(_POWERS, np.nextafter(_POWERS, np.inf))
+
+
+def formats_and_scales(formats: Any, loss_scales: Any, *, fewest_scales: int = 1) -> tuple[list[Format], list[float]]:
+    """As a caller gives them, alone or in lists, and each once."""
+    scales = list(dict.fromkeys(map(float, listed(loss_scales))))
+    if not listed(formats) or len(scales) < fewest_scales:
+        raise InputError(f"Give at least one format{' and one loss scale' * fewest_scales}.")
+    if unusable := [scale for scale in scales if not FP32.smallest_normal <= scale <= FP32.max]:
+        raise InputError(f"Loss scales are positive and within FP32's range, and {unusable[0]:g} is not.")
+    return list(dict.fromkeys(map(get_format, listed(formats)))), scales
 
 
 class Thresholds(NamedTuple):
@@ -32,7 +44,7 @@ def thresholds(fmt: Format, scale: float = 1.0) -> Thresholds:
     """Those of a value that is multiplied by `scale` and then cast to `fmt`. Ties go to the even code."""
     half_step = fmt.smallest_subnormal / 2
     tie = fmt.overflow_tie / scale
-    overflow = math.nextafter(tie, math.inf) if fmt.specials == "nan" else tie
+    overflow = tie if fmt.tie_overflows else math.nextafter(tie, math.inf)
     return Thresholds(math.nextafter(half_step / scale, math.inf), (fmt.smallest_normal - half_step) / scale, overflow)
 
 

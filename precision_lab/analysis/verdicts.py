@@ -22,15 +22,6 @@ def doubted(verdict: str, doubts: Collection[str]) -> str:
     return "unverified" if doubts and verdict in ("safe", "tight") else verdict
 
 
-def about_fusion(eager: str, verdict: str, fused: str, fused_verdict: str, statement: str) -> str:
-    """For a regime whose verdict is not that of its fused twin, whose error is in `statement`."""
-    return (
-        f"Which kernels you run decides: {eager} is {verdict}, but {fused} is {fused_verdict}. {statement} there. "
-        f"Transformers by default, flash attention and jax.nn.dot_product_attention run {fused}. Transformers with "
-        f'attn_implementation="eager", and Linen layers with a 16-bit dtype, run {eager}.'
-    )
-
-
 def judge(error: float, operations: pd.DataFrame, budget: float, headroom: float) -> dict[str, Any]:
     """The verdict on a mean KL of `error`, NaN for non-finite outputs, with the peak and the first fault."""
     faults = operations[operations.overflow.isin([FATAL, ZEROES, CLIPS])]

@@ -1,7 +1,6 @@
 """What the API's tables say, in sentences."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,10 +15,9 @@ from precision_lab.numerics.regime import Regime
 from precision_lab.report.numbers import count_of, magnitude, percent, power, scientific
 from precision_lab.report.tables import Cells, by_column
 from precision_lab.runs.findings import with_code
-from precision_lab.studies.activation_audit.findings import EFFECTS
+from precision_lab.studies.activation_audit.findings import EFFECTS, about_overflow, about_rounding
 
 _FATES = {"to_zero": "to zero", "subnormal": "subnormal", "overflow": "overflow"}
-_ZEROED = re.compile(r"constant \S+ becomes -?0(?![^;])")
 
 
 def verdict_in_words(name: str, verdict: str, measured: Measurement, reasons: Sequence[str], budget: float) -> str:
@@ -31,20 +29,8 @@ def cause(found: Audit) -> list[str]:
     judgement = found.judgement
     scope, op, kind = judgement["first_scope"], judgement["first_op"], judgement["cause"]
     if kind == "rounding":
-        left = scientific(judgement["kl_if_promoted"])
-        return [f"Rounding is the cause: FP32 for {_named(scope) or op} helps most, and leaves an error of {left}."]
-    if kind not in EFFECTS:
-        return []
-    fault = found.operations.query("scope == @scope and overflow == @kind").iloc[0]
-    how = f"reaches {magnitude(fault.peak)} in FP32, past what {fault.format} holds"
-    how = how if fault.headroom < 1 else "turns non-finite"
-    note = "; ".join(note for note in fault.note.split("; ") if note != "no scope")
-    earlier = found.operations.query("scope == @scope and index < @fault.name")
-    lost = [
-        f"Before it, in {row.op}, the {each}." for row in earlier.itertuples() for each in _ZEROED.findall(row.note)
-    ]
-    opening = f"First at fault is {_place(op, scope)}, which {how}{f' ({note})' * bool(note)}."
-    return [" ".join([opening, EFFECTS[kind], *lost[-1:]])]
+        return [about_rounding(_named(scope) or op, judgement["kl_if_promoted"])]
+    return [about_overflow(found.operations, scope, kind, lambda row: _place(op, scope))] if kind in EFFECTS else []
 
 
 def about_plain_cast(found: Audit, regime: Regime) -> list[str]:

@@ -1,13 +1,14 @@
 """What a format does to a model's gradients."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import pandas as pd
 
+from precision_lab.analysis.budgets import LOSS_SCALES, MAX_LOST
+from precision_lab.analysis.underflow import formats_and_scales
 from precision_lab.api import findings
 from precision_lab.api.arguments import agreement, for_the_model, identity
 from precision_lab.api.table import Study, Table
@@ -18,8 +19,7 @@ from precision_lab.gradients import tracking
 from precision_lab.gradients.backward import Backward, Share
 from precision_lab.gradients.underflow import TABLES, as_flat_loss, measure_underflow
 from precision_lab.numerics.dtypes import is_float
-from precision_lab.numerics.formats import get_format
-from precision_lab.numerics.presets import RegimeLike, get_regime
+from precision_lab.numerics.presets import RegimeLike, get_regime, told_apart
 from precision_lab.records import listed
 from precision_lab.studies.base import Outcome
 from precision_lab.studies.grad_underflow import findings as underflow_findings
@@ -35,8 +35,8 @@ def gradient_underflow(
     *args: Any,
     formats: Sequence[Any] = ("fp16", "bf16"),
     regimes: Sequence[RegimeLike] = ("fp16", "bf16"),
-    loss_scales: Sequence[float] = (1, 2**8, 2**16),
-    max_lost: float = 1e-3,
+    loss_scales: Sequence[float] = LOSS_SCALES,
+    max_lost: float = MAX_LOST,
     table: str = "summary",
     has_aux: bool = False,
     **kwargs: Any,
@@ -59,15 +59,15 @@ def gradient_underflow(
     """
     if table not in TABLES:
         raise unknown("table", table, TABLES)
-    scales = list(dict.fromkeys(map(float, listed(loss_scales))))
-    if not scales or not listed(formats) or not all(0 < scale < math.inf for scale in scales) or not 0 <= max_lost < 1:
-        raise InputError("Give at least one format and one loss scale. Scales are positive, and max_lost is in [0, 1).")
+    predicted, scales = formats_and_scales(formats, loss_scales)
+    if not 0 <= max_lost < 1:
+        raise InputError(f"max_lost is a share in [0, 1), not {max_lost}.")
     model = Model.of(loss, args if params is _NOT_GIVEN else (params, *args), for_the_model(kwargs))
     returning, flat_params, arrays = as_flat_loss(*model.as_loss())
     flat_loss = _without_aux(returning) if has_aux else returning
     if getattr(result := jax.eval_shape(flat_loss, flat_params, *arrays), "shape", None) != () or not is_float(result):
         raise InputError("The loss must return one float. Take its mean, or pass has_aux=True if extras follow it.")
-    resolved = [] if table in ("histogram", "windows") else list(dict.fromkeys(map(get_regime, listed(regimes))))
+    resolved = [] if table in ("histogram", "windows") else told_apart(map(get_regime, listed(regimes)))
     survey = survey_of(flat_loss, flat_params, *arrays)
     warn([doubt for regime in resolved for doubt in dataclasses.replace(survey, regime=regime).about_uncovered()])
     for regime in resolved:
@@ -76,7 +76,7 @@ def gradient_underflow(
         Backward(flat_loss, linear_role(survey.sites), jit),
         flat_params,
         [Share(1.0, arrays)],
-        formats=list(dict.fromkeys(map(get_format, listed(formats)))),
+        formats=predicted,
         regimes=resolved,
         scales=scales,
         max_lost=max_lost,

@@ -20,7 +20,7 @@ from precision_lab.evaluation.references import Reference
 from precision_lab.evaluation.search import Search
 from precision_lab.evaluation.subjects import Measurement
 from precision_lab.numerics.formats import BF16, FP16, FP32, get_format
-from precision_lab.numerics.presets import RegimeLike, get_regime
+from precision_lab.numerics.presets import RegimeLike, get_regime, told_apart
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import Costs
 from precision_lab.records import listed, validate_choice
@@ -62,7 +62,7 @@ def compare(
     2   fp16          1
     """
     fp32, gate = get_regime("fp32"), _gate(fail_on)
-    resolved = [regime for regime in dict.fromkeys(map(_resolve, listed(regimes))) if regime != fp32]
+    resolved = told_apart([fp32, *map(_resolve, listed(regimes))])[1:]
     model = Model.of(fn, args, for_the_model(kwargs))
     reference_for = functools.cache(functools.partial(_reference, model, reference, logits, kl_budget))
     first = reference_for(any(regime.name == AS_WRITTEN for regime in resolved[:1]))

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from precision_lab.errors import warn
-from precision_lab.evaluation.module_calls import Bridged, required_invocation
+from precision_lab.evaluation.module_calls import KEEP_THE_BACKWARD, Bridged, required_invocation
 from precision_lab.numerics.presets import RegimeLike, get_regime
 
 
@@ -15,9 +16,12 @@ def from_torch(module: Any, *args: Any, **kwargs: Any) -> tuple[Callable[..., An
 
     `fn` takes arrays of the example's shapes, and its scopes are the module's paths. `params` holds the parameters
     by those paths. A dataclass comes back as a dict. A module whose output `fn` does not match is refused.
-    Gradients are those of the forward code: a backward hook or an autograd.Function's backward is not carried over.
+    Gradients are those of the forward code, so it warns of an autograd.Function or a module's backward hook.
     """
-    fn = Bridged.of(required_invocation("from_torch", module, args, kwargs)).fn
+    invocation = required_invocation("from_torch", module, args, kwargs)
+    fn = Bridged.of(invocation).fn
+    if dropped := invocation.copied(np.float32).custom_backwards():
+        warn([f"The gradients of fn may not be PyTorch's: export drops {', '.join(dropped)}. {KEEP_THE_BACKWARD}"])
     return fn, dict(fn.params)
 
 

@@ -74,11 +74,15 @@ def read_chat(fields: Mapping[str, Any], name: str, where: str) -> Chat:
     variables = _structure(fields.get("chat_template_kwargs"), dict, "chat_template_kwargs", where)
     if tools := _structure(fields.get("tools"), list, "tools", where):
         variables = variables | {"tools": [_structure(tool, dict, "tools", where) for tool in tools]}
+    check_characters(json.dumps([messages, variables], ensure_ascii=False, default=str), where)
+    return Chat(tuple(messages), len(messages) - len(own) if prompt else 0, variables, where)
+
+
+def check_characters(text: str, where: str) -> None:
     try:
-        json.dumps([messages, variables], ensure_ascii=False, default=str).encode()
+        text.encode()
     except UnicodeEncodeError:
         raise InputError(f"{where} holds half of a surrogate pair, which is no character.") from None
-    return Chat(tuple(messages), len(messages) - len(own) if prompt else 0, variables, where)
 
 
 def _messages(value: Any, name: str, where: str, speaker: str | None) -> list[Message]:

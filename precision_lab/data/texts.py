@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from precision_lab.data.chats import CHAT_FIELDS, Chat, holds_turns, is_blank, is_null, read_chat
+from precision_lab.data.chats import CHAT_FIELDS, Chat, check_characters, holds_turns, is_blank, is_null, read_chat
 from precision_lab.data.files import data_files, read_characters
 from precision_lab.data.rows import holds_rows, plain_name, read_rows, refuse_disguised_rows
 from precision_lab.errors import InputError, unknown
@@ -161,10 +161,7 @@ def _string(value: Any, field: str, where: str) -> str:
         return ""
     if not isinstance(value, str):
         raise InputError(f"{where}: `{field}` must be a string, not {value!r:.40}. Mend it, or change text_field=.")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{where} holds half of a surrogate pair, which is no character.") from None
+    check_characters(value, where)
     return value
 
 

@@ -58,17 +58,17 @@ class Rendering:
         header, found, _ = self._render({i: self._saying(i, MARK)}).partition(MARK)
         if not found and not start:
             self._give_up()
-        return max(start, _shared(header, self.text)) if found and header[start:].strip() else start
+        return max(start, shared_length(header, self.text)) if found and header[start:].strip() else start
 
     def _start_after_rewriting(self, i: int) -> int:
         # Templates look at how a message begins and ends, so the mark goes in its middle.
         said = content if isinstance(content := self._chat.messages[i - 1]["content"], str) else ""
         marked = {i - 1: self._saying(i - 1, said[: len(said) // 2] + MARK + said[len(said) // 2 :])}
         prompt, rest = self._after_mark(self._render(marked, i, prompt=True)), self._after_mark(self._render(marked))
-        header = _shared(prompt, rest)
+        header = shared_length(prompt, rest)
         if header < len(prompt):  # it opens what old turns lack, such as <think>, and a reply may begin alike by chance
             other = self._after_mark(self._render(marked | {i: self._saying(i, "a")}))
-            header = min(header, _shared(prompt, other))
+            header = min(header, shared_length(prompt, other))
         return self._place_of(rest[header:])
 
     def _end(self, i: int) -> int:
@@ -82,7 +82,7 @@ class Rendering:
             return self._place_of(rest.partition(token)[2])
         # Otherwise the turn ends as it would if it were the last.
         closing = self._after_mark(self._render(marked, i + 1)).rstrip()
-        return self._place_of(rest[_shared(closing, rest) :])
+        return self._place_of(rest[shared_length(closing, rest) :])
 
     def _saying(self, i: int, content: str) -> Message:
         return self._chat.messages[i] | {"content": content}
@@ -114,5 +114,6 @@ def _with_mark(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"arguments": json.dumps({"a": MARK}) if isinstance(call.get("arguments"), str) else {"a": MARK}}
 
 
-def _shared(first: str, second: str) -> int:
+def shared_length(first: str, second: str) -> int:
+    """Of their common start."""
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters are meant)

@@ -145,9 +145,13 @@ def describe_windows(windows: Sequence[Window], name: str) -> dict[str, Any]:
     }
 
 
-def count_predicted(windows: Sequence[Window]) -> int:
+def count_targets(targets: np.ndarray) -> int:
     """The tokens that a next-token loss scores."""
-    return sum(int(np.count_nonzero(window.targets != NO_TARGET)) for window in windows)
+    return int(np.count_nonzero(targets != NO_TARGET))
+
+
+def count_predicted(windows: Sequence[Window]) -> int:
+    return sum(count_targets(window.targets) for window in windows)
 
 
 def make_batches(windows: Sequence[Window], tokens_per_batch: int = 512) -> list[Batch]:

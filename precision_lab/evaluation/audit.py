@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from precision_lab.analysis.ranges import operations
-from precision_lab.analysis.verdicts import about_fusion, doubted, judge
+from precision_lab.analysis.verdicts import doubted, judge
 from precision_lab.evaluation.search import errors_caused, parts_of, parts_to_try, promoted
 from precision_lab.evaluation.subjects import Measure, Measurement, Subject
 from precision_lab.numerics.formats import FP32
@@ -31,24 +31,44 @@ class Audit:
 
 
 def audit(subject: Subject, regimes: Sequence[Regime], budget: float, headroom: float) -> list[Audit]:
-    """Where `bf16` or `fp16` has a fault, its fused twin is judged too, since that is what many stacks would run."""
     audits = _judged(subject, regimes, budget, headroom)
-    faulty = [regime for regime in regimes if audits[regime].verdict not in ("safe", "unverified")]
-    twins = {regime: twin for regime in faulty if (twin := fused_twin(regime)) and subject.survey(twin).has_kernels}
-    if missing := [twin for twin in dict.fromkeys(twins.values()) if twin not in audits]:
-        audits |= _judged(subject, missing, budget, headroom)
+
+    def judge_twins(twins: Sequence[Regime]) -> list[tuple[str, str]]:
+        if missing := [twin for twin in dict.fromkeys(twins) if twin not in audits]:
+            audits.update(_judged(subject, missing, budget, headroom))
+        return [(audits[twin].verdict, audits[twin].measurement.statement) for twin in twins]
+
+    faulty = {each: verdict for each in regimes if (verdict := audits[each].verdict) not in ("safe", "unverified")}
+    sentences = about_fusion(subject, faulty, judge_twins)
 
     def explained(regime: Regime) -> Audit:
-        own, twin = audits[regime], twins.get(regime, regime)
+        own = audits[regime]
         is_unexplained = own.verdict in ("degraded", "broken") and not own.judgement["cause"]
         if is_unexplained and not math.isnan(own.measurement.error):
             own = dataclasses.replace(own, judgement=own.judgement | _blame_rounding(subject, regime, own.operations))
-        if (fused := audits[twin]).verdict == own.verdict:
-            return own
-        sentence = about_fusion(regime.name, own.verdict, twin.name, fused.verdict, fused.measurement.statement)
-        return dataclasses.replace(own, about_fusion=[sentence])
+        return dataclasses.replace(own, about_fusion=[sentences[regime]]) if regime in sentences else own
 
     return list(map(explained, regimes))
+
+
+def about_fusion(
+    subject: Subject, verdicts: Mapping[Regime, str], judged: Callable[[Sequence[Regime]], Iterable[tuple[str, str]]]
+) -> dict[Regime, str]:
+    """A sentence for `bf16` or `fp16` where fused kernels, which many stacks would run, change its verdict.
+
+    For each regime, `judged` gives a verdict and the statement of its error.
+    """
+    twins = {regime: twin for regime in verdicts if (twin := fused_twin(regime)) and subject.survey(twin).has_kernels}
+    return {
+        eager: (
+            f"Which kernels you run decides: {eager.name} is {verdicts[eager]}, but {fused.name} is {verdict}. "
+            f"{statement} there. Transformers by default, flash attention and jax.nn.dot_product_attention run "
+            f'{fused.name}. Transformers with attn_implementation="eager", and Linen layers with a 16-bit dtype, '
+            f"run {eager.name}."
+        )
+        for (eager, fused), (verdict, statement) in zip(twins.items(), judged(list(twins.values())), strict=True)
+        if verdict != verdicts[eager]
+    }
 
 
 def _judged(subject: Subject, regimes: Sequence[Regime], budget: float, headroom: float) -> dict[Regime, Audit]:

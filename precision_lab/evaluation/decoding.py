@@ -12,10 +12,12 @@ import numpy as np
 from precision_lab.analysis.greedy import NO_TOKEN, Continuation
 from precision_lab.data.windows import Window, longest_source, pad
 from precision_lab.evaluation.held_weights import as_floats, held, stacks_of
+from precision_lab.evaluation.memory import check_decoding
 from precision_lab.evaluation.programs import Programs
 from precision_lab.evaluation.streaming import embedder
 from precision_lab.models.staged import Stage, StagedModel, Stream, Weights, opening_stream
 from precision_lab.numerics.policy import cast_floats
+from precision_lab.numerics.presets import get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms.autocast import widest_dtype
 
@@ -48,11 +50,13 @@ class Resident:
         prompts: Sequence[Window],
         new_tokens: int,
         end_tokens: Collection[int] = (),
+        most_rows: int = 1,
     ) -> None:
         self._programs, self._prompts, self._new_tokens = programs, prompts, new_tokens
         self._head, self._ends = model.head.weight, np.array([NO_TOKEN, *end_tokens], np.int32)
         self._width = max(len(prompt.tokens) for prompt in prompts)
         self._slots = self._width + new_tokens - 1  # the last new token is never read
+        check_decoding(model, programs, get_regime("fp32"), most_rows, self._slots, new_tokens)
         self._stacks = stacks_of(model)
         self._weights = held(model, self._stacks, programs.backend)
 

@@ -13,12 +13,10 @@ from precision_lab.data.windows import Window, in_groups
 from precision_lab.devices.compiler import Backend
 from precision_lab.evaluation.comparison import contrast
 from precision_lab.evaluation.decoding import Resident
-from precision_lab.evaluation.memory import check_decoding
 from precision_lab.evaluation.plan import equal_chunks
 from precision_lab.evaluation.programs import Programs
 from precision_lab.evaluation.threads import Progress, ignore
 from precision_lab.models.staged import StagedModel
-from precision_lab.numerics.presets import get_regime
 from precision_lab.numerics.regime import Regime
 
 _STEPS_AT_ONCE = 32
@@ -41,9 +39,7 @@ def continue_greedily(
     and decoded again at each other size.
     """
     programs.check(*regimes)
-    slots = max(len(prompt.tokens) for prompt in prompts) + new_tokens - 1
-    check_decoding(model, programs, regimes[0], max(batch_sizes), slots, new_tokens)
-    resident, backend = Resident(model, programs, prompts, new_tokens, end_tokens), programs.backend
+    resident, backend = Resident(model, programs, prompts, new_tokens, end_tokens, max(batch_sizes)), programs.backend
     rows, *other_sizes = batch_sizes
     share = 1 / (len(regimes) * len(prompts) * len(batch_sizes))
     continuations: dict[str, list[Continuation]] = {regime.name: [] for regime in regimes}
@@ -82,9 +78,8 @@ def sample(
     One that meets a non-finite logit ends there, in token 0 with a log-probability of NaN.
     """
     programs.check(regime)
-    rows, slots = min(rows, len(prompts)), max(len(prompt.tokens) for prompt in prompts) + new_tokens - 1
-    check_decoding(model, programs, get_regime("fp32"), rows, slots, new_tokens)
-    resident = Resident(model, programs, prompts, new_tokens, end_tokens)
+    rows = min(rows, len(prompts))
+    resident = Resident(model, programs, prompts, new_tokens, end_tokens, rows)
     take = programs.compile("steps", _steps_of_row, regime)
     for numbers in in_groups(range(len(prompts)), rows):
         continuations, logits = resident.generate(regime, numbers, rows, seed)

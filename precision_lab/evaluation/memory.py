@@ -21,7 +21,7 @@ from precision_lab.numerics.regime import Regime
 from precision_lab.transforms.sharding import jit_on
 
 SHORTER = "Lower seq_len."
-_SPLIT = "Take a smaller model, or split it with mesh.model."
+SPLIT = "Take a smaller model, or split it with mesh.model."
 _GENEROUSLY = 128  # bytes for each of a block's `working_values`: more than any program takes
 
 
@@ -39,7 +39,7 @@ def check_decoding(
 ) -> None:
     backend = programs.backend
     resident = {weight for stage in model.stages if stage.kind != "embedding" for weight in stage.weights.values()}
-    weights = _split_weights(model, backend, [*resident, model.head.weight], "the weights")
+    weights = split_weights(model, backend, [*resident, model.head.weight], "the weights")
     way_out = "Lower batch_sizes or new_tokens, or cut the prompts with seq_len."
     cache = 4 * 2 * rows * slots * sum(math.prod(stage.cache_shape or [0]) for stage in model.stages)
     logits = Need(4 * rows * new_tokens * model.head.weight.shape[0], "the new tokens' logits", way_out)
@@ -51,8 +51,8 @@ def stored_bytes(model: StagedModel, weights: Iterable[Weight]) -> int:
     return sum(math.prod(weight.shape) * _dtype(model, weight).itemsize for weight in weights)
 
 
-def _split_weights(model: StagedModel, backend: Backend, weights: Iterable[Weight], what: str) -> Need:
-    return Need(stored_bytes(model, weights) / backend.partitioner.model, what, _SPLIT)
+def split_weights(model: StagedModel, backend: Backend, weights: Iterable[Weight], what: str) -> Need:
+    return Need(stored_bytes(model, weights) / backend.partitioner.model, what, SPLIT)
 
 
 def _block(model: StagedModel, programs: Programs, fp32: Regime, rows: int, length: int, way_out: str) -> list[Need]:
@@ -64,7 +64,7 @@ def _block(model: StagedModel, programs: Programs, fp32: Regime, rows: int, leng
     backend = programs.backend
     if not (block := next((stage for stage in reversed(model.stages) if stage.kind == "block"), None)):
         return []
-    weights = _split_weights(model, backend, block.weights.values(), "one block's weights")
+    weights = split_weights(model, backend, block.weights.values(), "one block's weights")
     if _GENEROUSLY * working_values(block, rows, length) < (capacity(backend.device) or math.inf):
         return [weights]
 

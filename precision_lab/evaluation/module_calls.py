@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # Each gives way to ten times FP32's own distance from FP64, where that is more.
 _TOLERANCE = 1e-4
 _GRADIENT_TOLERANCE = 0.02  # for each parameter. One ReLU whose input rounds to the other side of zero moves it
+KEEP_THE_BACKWARD = "Write that with .detach(), as in x + (f(x) - x).detach()."
 
 
 def invocation_of(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Invocation | None":
@@ -98,7 +99,7 @@ class Bridged:
                 raise InputError(
                     f"The module's exported graph does not give PyTorch's own gradients, so nothing was measured. "
                     f"{distance.statement.replace('output', 'the gradient of')}. Export drops backward hooks and "
-                    "an autograd.Function's backward. Write that with .detach(), as in x + (f(x) - x).detach()."
+                    f"an autograd.Function's backward. {KEEP_THE_BACKWARD}"
                 )
         return loss, trained, others
 

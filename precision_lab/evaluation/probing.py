@@ -30,6 +30,7 @@ class ProbedPrograms(Programs):
         super().__init__(model, backend, may_loop=False)
         self._probes: dict[Hashable, Probe] = {}
         self._seen: dict[Regime, dict[str, tuple[Sequence[Node], jax.Array]]] = collections.defaultdict(dict)
+        self._fresh: dict[tuple[Regime, str], set[int]] = collections.defaultdict(set)
 
     def stage(self, stage: Stage, regime: Regime) -> Callable[..., Any]:
         run = functools.partial(self.run_stage, stage, regime)
@@ -43,7 +44,8 @@ class ProbedPrograms(Programs):
         nodes, readings = zip(*self._seen[regime].values(), strict=True)
         whole = jax.device_get(self.compile("joined", jnp.concatenate, regime)(readings))
         parts = np.split(whole, np.cumsum(list(map(len, nodes)))[:-1])
-        return functools.reduce(Trace.then, map(Trace.of, nodes, parts))
+        fresh = [self._fresh[regime, scope] for scope in self._seen[regime]]
+        return functools.reduce(Trace.then, map(Trace.of, nodes, parts, fresh))
 
     def _probed(self, scope: str, regime: Regime, fn: Callable[..., Any], is_real: Any) -> Callable[..., Any]:
         key, seen = self.key(scope, regime), self._seen[regime]
@@ -58,6 +60,7 @@ class ProbedPrograms(Programs):
             result, readings = program(*args)
             probe = self._probes[key, _signature(args)]
             readings = probe.completed(readings)
+            self._fresh[regime, scope] |= probe.take_fresh()
             nodes, earlier = seen.get(scope) or (probe.nodes_at(scope), None)
             seen[scope] = nodes, readings if earlier is None else merge(earlier, readings)
             return result

@@ -30,14 +30,13 @@ class Programs:
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
         self._apply = {stage.scope: (may_loop and stage.apply_in_less_memory) or stage.apply for stage in model.stages}
 
-        stream = blank_stream(model, 1, 2, source_length=2)
-        surveys = {}
+        hidden, surveys = blank_stream(model, 1, 2, source_length=2).hidden, {}
         for stage in {stage.apply: stage for stage in model.stages}.values():
             slots = jax.ShapeDtypeStruct((1, 2, *(stage.cache_shape or ())), np.float32)
-            given = stage.takes(None) if stage.takes else stream
-            given = given._replace(cache={"own": (slots, slots)} if cached and stage.cache_shape else None)
+            cache = {"own": (slots, slots)} if cached and stage.cache_shape else None
+            given = example_stream(model, stage)._replace(cache=cache)
             surveys[stage.apply] = survey_of(stage.apply, shapes_of(stage.weights), given)
-        head = survey_of(model.head, stream.hidden, jax.ShapeDtypeStruct((2, model.head.weight.shape[1]), np.float32))
+        head = survey_of(model.head, hidden, jax.ShapeDtypeStruct((2, model.head.weight.shape[1]), np.float32))
         parts = [*((stage.scope, surveys[stage.apply]) for stage in model.stages), ("", head)]
         self._sites = {name or HEAD: [site.under(name) for site in sorted(own.sites)] for name, own in parts}
         self.sites = [site for sites in self._sites.values() for site in sites]
@@ -96,6 +95,11 @@ def blank_stream(model: Architecture, rows: int, length: int, source_length: int
         return Stream(ids, ids, jax.ShapeDtypeStruct((rows, length, width), np.float32))
 
     return side(length)._replace(other=side(source_length) if model.stages[0].is_encoder else None)
+
+
+def example_stream(model: Architecture, stage: Stage) -> Stream:
+    """Shapes at which to trace a stage, where any will do."""
+    return stage.takes(None) if stage.takes else blank_stream(model, 1, 2, source_length=2)
 
 
 def _call_with_x64(enabled: bool, fn: Callable[..., Any], *args: Any) -> Any:

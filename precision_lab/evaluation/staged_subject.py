@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from precision_lab.analysis.divergence import HEADLINE, summarise
 from precision_lab.analysis.ranking import nan_as_worst
@@ -21,6 +23,10 @@ from precision_lab.transforms.probes import Trace
 from precision_lab.transforms.survey import Survey
 
 _SAMPLE_TOKENS = 2048
+
+
+def about_kl(mean: float) -> str:
+    return f"The mean KL is {mean:.3g}"
 
 
 class StagedSubject:
@@ -51,12 +57,20 @@ class StagedSubject:
     def measure(self, regimes: Sequence[Regime]) -> list[Measurement]:
         compared = list(dict.fromkeys([self._fp32, *regimes]))
         positions = compare_regimes(self._model, self._windows, compared, self._programs, self._progress).positions
-        rows = dict(zip(compared, summarise(positions)[HEADLINE].to_dict("records"), strict=True))
-        return [
-            Measurement(kl, f"The mean KL is {kl:.3g}", rows[regime], self.survey(regime).about_uncovered())
-            for regime in regimes
-            for kl in [rows[regime]["kl_mean"]]
-        ]
+        by_regime = dict(zip(compared, self.measurements(summarise(positions), compared), strict=True))
+        return [by_regime[regime] for regime in regimes]
+
+    def measurements(self, summary: pd.DataFrame, regimes: Sequence[Regime]) -> list[Measurement]:
+        """From a comparison's summary, whose rows ran in `regimes`. The first is FP32's."""
+
+        def measurement(row: dict[str, Any], regime: Regime, is_fp32s_fault: bool) -> Measurement:
+            doubts = ["FP32 itself is not finite."] if is_fp32s_fault else self.survey(regime).about_uncovered()
+            statement = about_kl(row["kl_mean"])
+            return Measurement(row["kl_mean"], statement, row, doubts, is_fp32s_fault=is_fp32s_fault)
+
+        rows = summary[HEADLINE].to_dict("records")
+        at_fault = [False, *[bool(rows[0]["nonfinite_positions"])] * len(rows[1:])]
+        return list(map(measurement, rows, regimes, at_fault))
 
     def errors(self, regimes: Sequence[Regime]) -> list[float]:
         if new := list(dict.fromkeys(regime for regime in regimes if regime not in self._errors)):

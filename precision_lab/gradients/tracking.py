@@ -1,6 +1,5 @@
 """Underflow in a training loop of the caller's own: an Optax transformation that counts, and changes nothing."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -10,12 +9,12 @@ import numpy as np
 import optax
 import pandas as pd
 
-from precision_lab.analysis.underflow import fractions, thresholds
+from precision_lab.analysis.budgets import LOSS_SCALES
+from precision_lab.analysis.underflow import formats_and_scales, fractions, thresholds
 from precision_lab.errors import InputError
 from precision_lab.gradients.bits import bits_at_least, bits_of, infinity_like, magnitude_of, reduce_jointly
 from precision_lab.numerics.dtypes import is_float
-from precision_lab.numerics.formats import get_format
-from precision_lab.records import listed, validate_choice
+from precision_lab.records import validate_choice
 from precision_lab.transforms.modules import parameter_name, scope_of
 
 _BEYOND_FP16, _BEYOND_BF16 = 2**13 - 1, 2**16 - 1  # the bits of FP32's significand that each leaves zero
@@ -33,7 +32,7 @@ class UnderflowState(NamedTuple):
 
 
 def track_underflow(
-    formats: Sequence[Any] = ("fp16",), loss_scales: Sequence[float] = (1, 2**8, 2**16)
+    formats: Sequence[Any] = ("fp16",), loss_scales: Sequence[float] = LOSS_SCALES
 ) -> optax.GradientTransformationExtraArgs:
     """Counts, on the device, the gradients that each of `formats` would lose at each of `loss_scales`.
 
@@ -49,9 +48,7 @@ def track_underflow(
     0     w         1.0               0.5
     1     w       256.0               0.0
     """
-    chosen, scales = list(dict.fromkeys(map(get_format, listed(formats)))), list(map(float, listed(loss_scales)))
-    if not chosen or not all(0 < scale < math.inf for scale in scales):
-        raise InputError("Give at least one format. Loss scales are positive.")
+    chosen, scales = formats_and_scales(formats, loss_scales, fewest_scales=0)
     limits = bits_at_least([[thresholds(fmt, scale) for scale in [*scales, 1]] for fmt in chosen], np.float32)
 
     @jax.jit

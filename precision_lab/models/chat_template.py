@@ -11,25 +11,28 @@ from precision_lab.models.source import Source
 
 log = logging.getLogger(__name__)
 
-_FILE, _SETTINGS = "chat_template.jinja", "tokenizer_config.json"
+# No other template is ever chosen.
+_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_SETTINGS, _PROCESSOR, _TOKEN_MAP = "tokenizer_config.json", "chat_template.json", "special_tokens_map.json"
+CHAT_FILES = (*_TEMPLATES.values(), _SETTINGS, _PROCESSOR, _TOKEN_MAP)
 
 
 def find_chat_template(source: Source, now: datetime | None = None) -> ChatTemplate | None:
     """As in Transformers, files of Jinja come before the tokenizer's settings. A GGUF file's own comes first."""
     if source.ggufs and (own := chat_settings(source))[0]:
         return ChatTemplate(source.name, *own, now or datetime.now())
-    if source.may_hide(_FILE):
-        log.warning("warning: the hub is out of reach, so any %s that %s has is not used.", _FILE, source.name)
+    if hidden := ", ".join(filter(source.may_hide, CHAT_FILES)):
+        log.warning("warning: the hub is out of reach, so any %s that %s has is not used.", hidden, source.name)
     settings = _read_json(source, _SETTINGS)
     sources = (
         _in_files(source)
         or _by_name(settings.get("chat_template"), source)
-        or _by_name(_read_json(source, "chat_template.json").get("chat_template"), source)
+        or _by_name(_read_json(source, _PROCESSOR).get("chat_template"), source)
     )
     if not sources:
         return None
     # The map is the older of the two, and rules only where the settings do not yet list the added tokens.
-    older, newer = _special_tokens(_read_json(source, "special_tokens_map.json")), _special_tokens(settings)
+    older, newer = _special_tokens(_read_json(source, _TOKEN_MAP)), _special_tokens(settings)
     named = older | newer if "added_tokens_decoder" in settings else newer | older
     for name in ("bos_token", "eos_token"):
         if name not in named and name not in settings and any(name in text for text in sources.values()):
@@ -45,9 +48,8 @@ def _read_json(source: Source, name: str) -> dict[str, Any]:
 
 
 def _in_files(source: Source) -> dict[str, str]:
-    files = {"default": _FILE, "tool_use": "additional_chat_templates/tool_use.jinja"}  # no other is ever chosen
     try:
-        return {name: path.read_text("utf-8-sig") for name, file in files.items() if (path := source.find(file))}
+        return {name: path.read_text("utf-8-sig") for name, file in _TEMPLATES.items() if (path := source.find(file))}
     except UnicodeError:
         raise InputError(f"{source.name}: a chat template is not UTF-8 text. Save it as that.") from None
 

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def companion_files(source: Source) -> dict[str, bytes]:
     """What a checkpoint holds beside its weights and vocabulary: how to generate, and its chat templates."""
-    names = [*COMPANIONS, "special_tokens_map.json", "chat_template.json"]
+    names = list(COMPANIONS)
     with contextlib.suppress(InputError):  # a mirror may list no files
         names += source.find_all("additional_chat_templates/*.jinja")
     if hidden := list(filter(source.may_hide, COMPANIONS)):

@@ -83,12 +83,7 @@ def _of_gguf(source: Source) -> Inventory:
     except InputError:
         raw = {"model_type": contents.metadata.get("general.architecture", "")}
     kinds: dict[str, Kind] = {
-        name: "buffer"
-        if name == ROPE_DIVISORS
-        else "weight"
-        if tensor.is_decoded or tensor.dtype in FLOATS
-        else "other"
-        for name, tensor in contents.tensors.items()
+        name: "buffer" if name == ROPE_DIVISORS else _kind(tensor) for name, tensor in contents.tensors.items()
     }
     return Inventory(source, raw, contents.tensors, kinds | dict.fromkeys(contents.scales, "scale"))
 
@@ -109,10 +104,12 @@ def _every_file(source: Source) -> dict[str, Tensor]:
     return {tensor.name: tensor for tensor in tensors}
 
 
+def _kind(tensor: Tensor) -> Kind:
+    return "weight" if tensor.is_decoded or tensor.dtype in FLOATS else "other"
+
+
 def _kinds(tensors: dict[str, Tensor], raw: dict[str, Any]) -> dict[str, Kind]:
-    kinds: dict[str, Kind] = {
-        name: "weight" if t.is_decoded or t.dtype in FLOATS else "other" for name, t in tensors.items()
-    }
+    kinds = {name: _kind(tensor) for name, tensor in tensors.items()}
     if family := FAMILIES.get(str(raw.get("model_type"))):
         kinds.update((name, "buffer") for name in tensors if name.endswith(family.buffers))
     with contextlib.suppress(InputError):  # a model that cannot be built has no known ties

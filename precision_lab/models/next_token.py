@@ -30,10 +30,6 @@ def mean_cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
         return jnp.where(has_target, cross_entropy, 0).sum() / jnp.maximum(has_target.sum(), 1)
 
 
-def count_targets(targets: np.ndarray) -> int:
-    return int(np.count_nonzero(targets != NO_TARGET))
-
-
 def loss_sites() -> list[Site]:
     logits, targets = jax.ShapeDtypeStruct((1, 2), np.float32), jax.ShapeDtypeStruct((1,), np.int32)
     return list(survey_of(mean_cross_entropy, logits, targets).sites)

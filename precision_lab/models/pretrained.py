@@ -10,22 +10,25 @@ from typing import Any
 import numpy as np
 
 from precision_lab.errors import InputError
+from precision_lab.models.chat_template import CHAT_FILES
 from precision_lab.models.decoder import Decoder
 from precision_lab.models.families import Family, read_config
+from precision_lab.models.families.base import in_layer_of
 from precision_lab.models.families.gemma3 import text_config
 from precision_lab.models.gguf import container, layout
 from precision_lab.models.source import Source, locate
 from precision_lab.models.staged import Head, Stage, Weight, weights_of
 from precision_lab.models.weights.experts import Stack, with_experts_stacked
-from precision_lab.models.weights.formats import decode
+from precision_lab.models.weights.formats import is_idle_bias, open_runnable
 from precision_lab.models.weights.packing import Packing, as_held
-from precision_lab.models.weights.tensors import DTYPES, INDEX, SINGLE, Tensor, are_equal, list_tensors
+from precision_lab.models.weights.tensors import Tensor, are_equal
+from precision_lab.numerics.sites import split_layer
 
 log = logging.getLogger(__name__)
 
 GENERATION_CONFIG = "generation_config.json"
 # Only some studies read these. Every one fetches them, so that the others give the same without the hub.
-COMPANIONS = (GENERATION_CONFIG, "tokenizer_config.json", "chat_template.jinja")
+COMPANIONS = (GENERATION_CONFIG, *CHAT_FILES)
 
 _SAMPLED_ROWS = 4
 _RENAMED_BY_TRANSFORMERS = {
@@ -77,8 +80,7 @@ class Pretrained(Blueprint):
         return self.model.head
 
     def read(self, weight: Weight, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
-        tensor = self.tensors[weight.path]
-        return tensor.read(rows.start or 0, rows.stop) if isinstance(rows, slice) else tensor.take(rows)
+        return self.tensors[weight.path].rows(rows)
 
     def end_tokens(self) -> list[int]:
         """The tokens with which the model ends its text. A `generation_config.json` has the only word."""
@@ -125,11 +127,8 @@ def open_weights(blueprint: Blueprint) -> Pretrained:
     source = blueprint.source
     if source.ggufs:
         return _open_gguf(blueprint)
-    if (named := blueprint.raw_config.get("transformers_weights")) and named not in (SINGLE, INDEX):
-        raise InputError(f"{source.name}: transformers_weights is not implemented. Rename {named} to {SINGLE}.")
     source.keep(*COMPANIONS)
-    stored = decode(list_tensors(source), blueprint.raw_config, source)
-    stored.check_runnable(source.name)
+    stored = open_runnable(source, blueprint.raw_config)
     weights = stored.weights
     if blueprint.model.config.mixture:
         weights = with_experts_stacked(weights, blueprint.family.respellings, source.name)
@@ -145,8 +144,7 @@ def open_pretrained(name: str) -> Pretrained:
 
 def module_name(family: Family, scope: str) -> str | None:
     """The checkpoint's own name for a scope, where it has one."""
-    template = family.modules.get(_unnumbered(scope))
-    return template and template.format(*re.findall(r"\b\d+\b", scope))
+    return in_layer_of(scope, family.modules)
 
 
 def tensor_name(family: Family, path: str) -> str:
@@ -155,7 +153,7 @@ def tensor_name(family: Family, path: str) -> str:
 
 
 def packing_of(family: Family, path: str) -> Packing:
-    return family.packings.get(_unnumbered(path.rpartition(".")[0]), Packing())
+    return family.packings.get(split_layer(path.rpartition(".")[0]).with_numbers("{}"), Packing())
 
 
 def stored_names(family: Family, model: Decoder, path: str) -> list[str]:
@@ -197,10 +195,6 @@ def _tied_as_stored(blueprint: Blueprint, stored: dict[str, Tensor]) -> Decoder:
     return untied
 
 
-def _unnumbered(scope: str) -> str:
-    return re.sub(r"\b\d+\b", "{}", scope)
-
-
 def _match(
     stored: dict[str, Tensor], family: Family, model: Decoder, name: str, settings: str = "config.json"
 ) -> dict[str, Tensor]:
@@ -212,21 +206,13 @@ def _match(
         if not found:
             raise InputError(f"{name} lacks {tensor_name(family, path)}, which its {settings} calls for.")
         (tensor, *copies), packing = found, packing_of(family, path).of(found[0])
-        if tensor.dtype not in DTYPES and not tensor.is_decoded:
-            raise InputError(f"{name}: {tensor.name} is {tensor.dtype}. Use {', '.join(DTYPES)} or FP8 weights.")
-        if tensor.shape != (implied := packing.stored_shape(expected.shape)):
-            raise InputError(f"{name}: {tensor.name} has shape {tensor.shape}, but its {settings} implies {implied}.")
+        tensor.check_floats(name)
+        tensor.check_shape(packing.stored_shape(expected.shape), name, settings)
         if differing := [copy.name for copy in copies if not are_equal(copy, tensor)]:
             raise InputError(f"{name} holds {tensor.name} again as {differing[0]}, yet they differ. Remove one.")
         left -= set(names)
         matched[path] = as_held(tensor, packing, expected.shape, model.config.heads)
-    left -= {key for key in left if _is_idle_bias(key, stored)}
+    left -= {key for key in left if is_idle_bias(key, stored)}
     if left:
         raise InputError(f"{name} holds {min(left)}, for which the model in its {settings} has no place.")
     return matched
-
-
-def _is_idle_bias(name: str, stored: dict[str, Tensor]) -> bool:
-    """AutoGPTQ gave every layer a bias, of zeros where the model has none."""
-    weight = stored.get(re.sub(r"(?<=\.experts\.)\d+", "*", name).removesuffix("bias") + "weight")
-    return bool(weight and weight.is_decoded and stored[name].dtype in DTYPES and not stored[name].read().any())

@@ -79,7 +79,7 @@ IEEE = Conversion()
 
 def overflows(x: Any, fmt: Format) -> Any:
     """Where `x`, rounded to nearest, would lie beyond the largest finite value of `fmt`."""
-    return abs(x) > fmt.overflow_tie if fmt.specials == "nan" else abs(x) >= fmt.overflow_tie
+    return abs(x) >= fmt.overflow_tie if fmt.tie_overflows else abs(x) > fmt.overflow_tie
 
 
 def encode(value: float, fmt: Format) -> int:

@@ -57,6 +57,11 @@ class Format:
         return self.max + self.epsilon / 2 * 2.0**self.max_exponent
 
     @property
+    def tie_overflows(self) -> bool:
+        """Ties go to the even code, which the largest value's is only where NaN has taken the last."""
+        return self.specials != "nan"
+
+    @property
     def smallest_normal(self) -> float:
         return 2.0**self.min_exponent
 

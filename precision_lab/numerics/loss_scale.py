@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from precision_lab.errors import InputError
 from precision_lab.numerics.dtypes import at_least_float32, is_inexact
 from precision_lab.numerics.policy import Tree
-from precision_lab.numerics.regime import Scaling
+from precision_lab.numerics.regime import FACTOR, FIRST_SCALE, FLOOR, PERIOD, Scaling
 
 
 @jax.tree_util.register_dataclass
@@ -79,11 +79,11 @@ class DynamicLossScale(_Multiplier):
     a power of two. `counter` is the number of finite steps since the last change.
     """
 
-    loss_scale: Any = np.float32(2**16)  # noqa: RUF009 (immutable)
+    loss_scale: Any = np.float32(FIRST_SCALE)  # noqa: RUF009 (immutable)
     counter: Any = np.int32(0)  # noqa: RUF009
-    period: int = field(default=2000, metadata={"static": True})
-    factor: float = field(default=2.0, metadata={"static": True})
-    min_loss_scale: float = field(default=1.0, metadata={"static": True})
+    period: int = field(default=PERIOD, metadata={"static": True})
+    factor: float = field(default=FACTOR, metadata={"static": True})
+    min_loss_scale: float = field(default=FLOOR, metadata={"static": True})
 
     def __post_init__(self) -> None:
         super().__post_init__()

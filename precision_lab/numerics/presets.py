@@ -1,7 +1,9 @@
 """The ways to name a regime: a preset, a jmp string, a YAML file or a mapping."""
 
 import functools
+import itertools
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,16 @@ def get_regime(spec: RegimeLike) -> Regime:
         path = Path(str(spec))
         return _from_fields(_named(read_mapping(path), path.stem), source=str(path))
     return _from_name(str(spec))
+
+
+def told_apart(regimes: Iterable[Regime]) -> list[Regime]:
+    """Each once. Rows are keyed by name, so a later one that shares an earlier one's gets a number: `custom_2`."""
+    by_name: dict[str, Regime] = {}
+    for regime in dict.fromkeys(regimes):
+        numbered = (f"{regime.name}_{number}" for number in itertools.count(2))
+        name = next(name for name in itertools.chain([regime.name], numbered) if name not in by_name)
+        by_name[name] = regime.model_copy(update={"name": name})
+    return list(by_name.values())
 
 
 @functools.cache

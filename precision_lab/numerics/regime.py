@@ -10,7 +10,7 @@ from precision_lab.errors import InputError, suggest
 from precision_lab.numerics.conversion import IEEE, Conversion, Overflow, Rounding, Subnormals
 from precision_lab.numerics.formats import FP32, FP64, NATIVE, Format, get_format, get_native_format, wider
 from precision_lab.numerics.policy import Policy, parse_policy
-from precision_lab.numerics.recipes import Recipe
+from precision_lab.numerics.recipes import Encoding, Recipe
 from precision_lab.numerics.rules import AnyFormat, AnyRecipe, AsText, Role, Rule
 from precision_lab.numerics.sites import Site
 from precision_lab.records import Lowered, Record, refuse_grouped_power
@@ -29,14 +29,17 @@ def _none_spelt_out(spec: Any) -> Any:
     return None if str(spec).lower() == "none" else spec
 
 
+FIRST_SCALE, PERIOD, FACTOR, FLOOR = 2.0**16, 2000, 2.0, 1.0  # of a dynamic loss scale
+
+
 class Scaling(Record):
     """How the loss is scaled in training. Written as `none`, `dynamic`, a number, or a mapping."""
 
     kind: Literal["none", "static", "dynamic"] = "dynamic"
-    initial: Annotated[float, BeforeValidator(refuse_grouped_power)] = Field(default=2.0**16, gt=0)
-    period: int = Field(default=2000, gt=0)
-    factor: float = Field(default=2.0, gt=1)
-    floor: float = Field(default=1.0, gt=0)
+    initial: Annotated[float, BeforeValidator(refuse_grouped_power)] = Field(default=FIRST_SCALE, gt=0)
+    period: int = Field(default=PERIOD, gt=0)
+    factor: float = Field(default=FACTOR, gt=1)
+    floor: float = Field(default=FLOOR, gt=0)
 
     @staticmethod
     def expand(spec: Any) -> Any:
@@ -187,6 +190,18 @@ class Regime(Record):
             if rule.matches(site):
                 return rule.recipe_at(site)
         return self.recipe if _takes_recipe(site) else None
+
+    def weight_encoding(self, site: Site) -> Encoding | None:
+        """How the weights of a product at `site` are quantised, if they are."""
+        return recipe.weights if (recipe := self.recipe_at(site)) else None
+
+    def accumulates_narrowly(self, fmt: Format) -> bool:
+        """Whether sums and products in `fmt` round as they go."""
+        return max(fmt.bits, self.accumulator.bits) < 32
+
+    def leaves_sums_wide(self, fmt: Format) -> bool:
+        """Whether a sum in a narrow `fmt` keeps its total in a wide accumulator."""
+        return fmt.bits < 32 <= self.accumulator.bits
 
     def narrows(self, site: Site) -> bool:
         return self.decide(site)[0].bits < 32 or self.recipe_at(site) is not None

@@ -50,6 +50,11 @@ class Site:
             return any(fnmatchcase(self.scope.lower(), p) and p.count(".") == self.scope.count(".") for p in plains)
         return any(fnmatchcase(scope.lower(), plain) for plain in plains for scope in self.lineage)
 
+    def of_product(self, *, has_batch: bool) -> "Site":
+        """Where nothing says what a product is, one with no batch axes is a linear layer; attention's have some."""
+        is_linear = set(self.roles) <= {"head"} and not has_batch
+        return Site(self.scope, (*self.roles, *["linear"] * is_linear, "matmul"))
+
     def under(self, prefix: str) -> "Site":
         return Site(join_scopes(prefix, self.scope), self.roles)
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from precision_lab.data.windows import Window, make_batches
-from precision_lab.evaluation.programs import blank_stream
+from precision_lab.evaluation.programs import blank_stream, example_stream
 from precision_lab.models.staged import Architecture, forward, opening_stream, shapes_of, weights_of
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.presets import get_regime
@@ -61,12 +61,13 @@ class Costs:
     def bits_per_value(self, regime: Regime) -> float:
         """Over the weights of the blocks' linear layers, as their products read them, with their scales."""
         counts = {site: n for site, n in self.weights.items() if "head" not in site.roles}
-        return sum(n * _weight_bits(regime, site) for site, n in counts.items()) / sum(counts.values())
+        bits = {site: (regime.weight_encoding(site) or regime.decide(site)[0]).bits for site in counts}
+        return sum(n * bits[site] for site, n in counts.items()) / sum(counts.values())
 
     def bits_per_weight(self, regime: Regime, parameters: int) -> float:
         """Over all `parameters`, as a file would hold them. Those that no product reads are in the compute format."""
-        multiplied = sum(n * _weight_bits(regime, site) for site, n in self.weights.items())
-        return (multiplied + (parameters - self.weights.total()) * regime.compute_format.bits) / parameters
+        multiplied = sum(n * _stored_bits(regime, site) for site, n in self.weights.items())
+        return (multiplied + (parameters - self.weights.total()) * regime.compute_format.stored_bits) / parameters
 
     def bits_per_multiplied_weight(self, regime: Regime) -> float:
         """Over the weights of every linear layer, the head's among them."""
@@ -79,7 +80,7 @@ class Costs:
         return {
             "fp32_flop_share": wide_flops / self.flops.total(),
             "flops_per_token": self.flops.total() / self.tokens,
-            "weight_bytes": round(sum(n * _weight_bits(regime, site) for site, n in self.weights.items()) / 8),
+            "weight_bytes": round(sum(n * _stored_bits(regime, site) for site, n in self.weights.items()) / 8),
             "activation_bytes_per_token": sum(n * bits[site] for site, n in self.values.items()) / 8 / self.tokens,
         }
 
@@ -100,12 +101,14 @@ def count_weights(model: Architecture) -> Costs:
         jax.eval_shape(functools.partial(call_in, get_regime("fp32"), fn, tap=own.count), *args)
         return own.weights
 
-    stream, costs = blank_stream(model, 1, 2, source_length=2), Costs.empty(0)
+    costs, hidden = Costs.empty(0), blank_stream(model, 1, 2, source_length=2).hidden
     kinds = {stage.apply: stage for stage in model.stages}
-    counts = {apply: count(apply, shapes_of(stage.weights), stream) for apply, stage in kinds.items()}
+    counts = {
+        apply: count(apply, shapes_of(stage.weights), example_stream(model, stage)) for apply, stage in kinds.items()
+    }
     for stage in model.stages:
         costs.weights.update({site.under(stage.scope): n for site, n in counts[stage.apply].items()})
-    costs.weights.update(count(model.head, stream.hidden, jax.ShapeDtypeStruct(model.head.weight.shape, "float32")))
+    costs.weights.update(count(model.head, hidden, jax.ShapeDtypeStruct(model.head.weight.shape, "float32")))
     return costs
 
 
@@ -118,9 +121,8 @@ def _terms(op: Operation) -> int:
     return math.prod(op.operands[0].shape[axis] for axis in numbers[0][0])
 
 
-def _weight_bits(regime: Regime, site: Site) -> float:
-    recipe = regime.recipe_at(site)
-    return recipe.weights.bits if recipe and recipe.weights else regime.decide(site)[0].bits
+def _stored_bits(regime: Regime, site: Site) -> float:
+    return encoding.bits if (encoding := regime.weight_encoding(site)) else regime.decide(site)[0].stored_bits
 
 
 def _share(counts: Counter[Site], rule: Rule) -> float:

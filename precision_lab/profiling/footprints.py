@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from precision_lab.data.windows import Batch
 from precision_lab.devices.compiler import Backend
 from precision_lab.devices.memory import Need, require
-from precision_lab.evaluation.memory import stored_bytes
+from precision_lab.evaluation.memory import SPLIT, split_weights
 from precision_lab.models.staged import StagedModel, count_parameters, weights_of
 from precision_lab.numerics.regime import Regime
 
@@ -15,8 +15,8 @@ _FEWER = "Lower seq_len or batch_tokens."
 def check_underflow(model: StagedModel, backend: Backend, regimes: Sequence[Regime], batches: Sequence[Batch]) -> None:
     """`regimes` are those whose gradients are set against FP32's, one at a time."""
     partitioner, every_weight = backend.partitioner, weights_of(model).values()
-    devices, split = partitioner.data * partitioner.model, "Take a smaller model, or split it with mesh.model."
-    weights = Need(stored_bytes(model, every_weight) / partitioner.model, "the weights", split)
+    devices = partitioner.data * partitioner.model
+    weights = split_weights(model, backend, every_weight, "the weights")
     heads = max(stage.heads for stage in model.stages)
     scores = 4 * heads * max(batch.tokens.size * batch.tokens.shape[1] for batch in batches)
     require(backend.device, weights, Need(scores / devices, "attention's scores", _FEWER))
@@ -32,7 +32,7 @@ def check_underflow(model: StagedModel, backend: Backend, regimes: Sequence[Regi
         require(
             backend.device,
             weights,
-            Need(copies * gradients, "the weights' gradients", split),
+            Need(copies * gradients, "the weights' gradients", SPLIT),
             Need(activations, "the activations' gradients", _FEWER),
         )
 

@@ -1,7 +1,6 @@
 """Finding the files of a finished run that are missing or cut, without reading its tables."""
 
 import csv
-import hashlib
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import pyarrow.parquet
 
-from precision_lab.runs.store import CONFIG, SUMMARY
+from precision_lab.runs.store import CONFIG, SUMMARY, digest_of
 
 # A changed byte can surface as any of these, from Arrow or from the JSON in which pandas describes the columns.
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, NotImplementedError)
@@ -40,10 +39,10 @@ def _count_rows(file: Path) -> int | None:
 
 def _has_digest(file: Path, sha256: str | None) -> bool:
     try:
-        content = file.read_bytes().replace(b"\r\n", b"\n")  # as Git checks it out on Windows
+        found = digest_of(file)
     except OSError:
         return False
-    return sha256 in (None, hashlib.sha256(content).hexdigest())
+    return sha256 in (None, found)
 
 
 def _has_rows(file: Path, count: int | None) -> bool:

@@ -56,7 +56,7 @@ class RunFolder:
         return json.loads((self.path / MANIFEST).read_bytes())
 
     def config_sha256(self) -> str:
-        return hashlib.sha256((self.path / CONFIG).read_bytes()).hexdigest()
+        return digest_of(self.path / CONFIG)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -141,3 +141,8 @@ def as_file_name(name: str) -> str:
 def _inert(cell: Any) -> Any:
     """A spreadsheet would run text such as `=1+1`. The Parquet tables keep it as it is."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def digest_of(file: Path) -> str:
+    """The same where Git has checked the file out with Windows' line endings."""
+    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()

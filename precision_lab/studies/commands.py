@@ -25,6 +25,11 @@ def next_step(purpose: str, experiment: str, after: StudyConfig | None = None, *
     return with_code(f"Next, {purpose}:", f"python -m precision_lab run {shlex.join(words)}")
 
 
+def check_the_weights(after: StudyConfig) -> str:
+    """The next step where FP32 itself is not finite."""
+    return next_step("look for weights that are not finite", "checkpoint_audit", after)
+
+
 def _as_typed(value: Any) -> str:
     if isinstance(value, Regime):
         value = abridge(value)

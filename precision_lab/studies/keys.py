@@ -10,7 +10,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from precision_lab.errors import InputError
-from precision_lab.numerics.presets import abridge, get_regime
+from precision_lab.numerics.presets import abridge, get_regime, told_apart
 from precision_lab.numerics.regime import Regime
 from precision_lab.records import Count, Lowered, Record, listed, validate_choice
 from precision_lab.yaml_files import names_yaml_file
@@ -53,11 +53,10 @@ def _read_regimes(specs: Any) -> tuple[Regime, ...]:
     keys = [spec.strip()[0] if isinstance(spec, str) and spec.count("=") == 1 else None for spec in specs]
     if any(first and second and first != second for first, second in itertools.pairwise(keys)):
         raise InputError("""A jmp string inside a list needs quotes: 'regimes=[bf16,"p=f32,c=f16,o=f32"]'.""")
-    by_name: dict[str, Regime] = {}
-    for regime in map(get_regime, ["fp32", *specs]):
-        if by_name.setdefault(regime.name, regime) != regime:
-            raise InputError(f"Two different regimes are named {regime.name!r}. Give one a `name:` of its own.")
-    return tuple(by_name.values())
+    regimes = tuple(dict.fromkeys(map(get_regime, ["fp32", *specs])))
+    if clashing := [regime.name for regime, apart in zip(regimes, told_apart(regimes), strict=True) if regime != apart]:
+        raise InputError(f"Two different regimes are named {clashing[0]!r}. Give one a `name:` of its own.")
+    return regimes
 
 
 DeviceMemory = Annotated[pydantic.ByteSize, AfterValidator(_has_a_unit)] | None
@@ -68,6 +67,7 @@ Encoding = Annotated[str, AfterValidator(_known_encoding)]
 ListOf = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(_listed)]
 Distinct = AfterValidator(lambda items: tuple(dict.fromkeys(items)))
 # Files are stored in full, so that a run's config.yaml reruns it whatever becomes of them.
+AnyRegime = Annotated[Regime, PlainValidator(get_regime), PlainSerializer(abridge)]
 Regimes = Annotated[
     tuple[Regime, ...], PlainValidator(_read_regimes), PlainSerializer(lambda regimes: list(map(abridge, regimes)))
 ]
@@ -154,7 +154,7 @@ class CandidateKeys(Record):
     """Written as a mapping, or as its `model` alone."""
 
     model: Location
-    regime: Annotated[Regime, PlainValidator(get_regime), PlainSerializer(abridge)] = get_regime("fp32")
+    regime: AnyRegime = get_regime("fp32")
     name: Annotated[str, Field(min_length=1)] | None = None
 
     @property

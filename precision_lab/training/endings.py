@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from precision_lab.analysis.budgets import PATIENCE
 from precision_lab.numerics.regime import Regime
 
-PATIENCE = 10  # hopeless steps in a row that end a trial
 BLOWN_UP = 10  # a loss this many times the first is hopeless
 
 Step = Mapping[str, Any]  # a row of the table `steps`

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from precision_lab.analysis.budgets import PATIENCE
 from precision_lab.analysis.underflow import fractions
 from precision_lab.devices.compiler import Backend
 from precision_lab.devices.memory import Need, program_bytes, require
@@ -24,7 +25,7 @@ from precision_lab.numerics.presets import get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.runs.interrupts import postponed
 from precision_lab.training import checkpoints
-from precision_lab.training.endings import PATIENCE, status_after, sure_steps
+from precision_lab.training.endings import status_after, sure_steps
 from precision_lab.training.hyperparameters import Hyperparameters
 from precision_lab.training.os_errors import os_errors_at
 from precision_lab.training.step import StepReport, TrainState, initial_state, train_step, widths_of

@@ -150,7 +150,7 @@ def _in_format(fmt: Format, regime: Regime, op: Operation, operands: Sequence[Va
     convert = functools.partial(to_format, fmt=fmt, conversion=regime.conversion)
     wide = wider(wider(regime.accumulator, fmt), FP32).dtype
     # Under a narrow accumulator nothing is widened, and gradient sums are left to the device's 16-bit adds.
-    is_narrow = max(regime.accumulator.bits, fmt.bits) < 32
+    is_narrow = regime.accumulates_narrowly(fmt)
     accumulator = Accumulator(regime.accumulator, regime.accumulate_every, regime.conversion) if is_narrow else None
     if op.kind is Kind.STORE:
         return [_store(regime, op, convert(operands[0].array)) if regime.narrows(op.site) else operands[0].array]

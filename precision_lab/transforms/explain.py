@@ -45,7 +45,7 @@ def _decision(regime: Regime, op: Operation, operands: Sequence[Value]) -> tuple
         return fmt.name, how.value, "; ".join(notes)
     if op.kind is not Kind.EDGE and (recipe := regime.recipe_at(op.site)):
         notes.append(f"recipe {recipe}")
-    if op.kind in (Kind.SUM, Kind.MATMUL) and max(fmt.bits, regime.accumulator.bits) < 32:
+    if op.kind in (Kind.SUM, Kind.MATMUL) and regime.accumulates_narrowly(fmt):
         is_emulated = op.kind is Kind.MATMUL or op.primitive == "reduce_sum"
         notes.append(f"accumulates in {regime.accumulator}" if is_emulated else "accumulates as the device does")
     elif op.kind is Kind.SUM and fmt.bits < regime.accumulator.bits:

@@ -78,7 +78,7 @@ class Node:
         return replace(
             self,
             format=fmt,
-            stays_wide=kind is Kind.SUM and fmt.bits < 32 <= regime.accumulator.bits,
+            stays_wide=kind is Kind.SUM and regime.leaves_sums_wide(fmt),
             saturates=clamps and fmt.bits < 32,
             recipe=None if kind is Kind.EDGE else regime.recipe_at(self.site),
         )
@@ -112,7 +112,7 @@ class Trace:
             for node in later.nodes
         ]
         ranges, tallies = np.concatenate([self.ranges, later.ranges]), np.concatenate([self.tallies, later.tallies])
-        return Trace((*self.nodes, *nodes), ranges, tallies)
+        return Trace((*self.nodes, *nodes), ranges, tallies, self.fresh.union(shift(list(later.fresh))))
 
 
 class Probe(Watcher):
@@ -199,9 +199,14 @@ class Probe(Watcher):
             found[list(indices)] = rows
         return found
 
+    def take_fresh(self) -> set[int]:
+        """A `Trace`'s `fresh`, since the last call. The readings must have been `completed`."""
+        fresh, self._fresh = self._fresh, set()
+        return fresh
+
     def trace(self, readings: Sequence[Any]) -> Trace:
         found = self.completed(np.array(jax.device_get(readings)).reshape(-1, len(_NOTHING)))
-        return Trace.of(self.nodes, found, self._fresh)
+        return Trace.of(self.nodes, found, self.take_fresh())
 
     def _tally(self, op: Operation, operands: Sequence[Value], recipe: Recipe, fmt: Format) -> None:
         (index,), is_real = self._nodes_of[op], self._is_real(op.site)

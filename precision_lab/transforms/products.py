@@ -40,18 +40,14 @@ def multiply(op: Operation, regime: Regime, accumulator: Accumulator | None, a: 
         return tiles.tiled_product(functools.partial(_dot, regime, accumulator), bool(accumulator), a, b, *group_sizes)
     if accumulator and group_sizes:
         return accumulator.ragged_dot(a, b, *group_sizes, numbers=op.params["ragged_dot_dimension_numbers"])
-    if accumulator and op.primitive == "dot_general":
-        return accumulator.dot(a, b, op.params["dimension_numbers"])
+    if op.primitive == "dot_general":
+        return _dot(regime, accumulator, a, b, op.params["dimension_numbers"], bind)
     if accumulator:
         return accumulator.convolve(a, b, op.params)
     if regime.accumulator == FP64:
         exact, wide = functools.partial(bind, dtype=FP64.dtype), (cast(a, FP64.dtype), cast(b, FP64.dtype))
         is_convolution = op.primitive == "conv_general_dilated"
         return cast(cpu_forms.float64_convolution(exact, *wide, op.params) if is_convolution else exact(*wide), a.dtype)
-    # Devices accumulate a narrow product in FP32 anyway. Asking for an FP32 result would hand
-    # the backward products an FP32 cotangent, and they would be no 16-bit matmuls.
-    if a.dtype.itemsize == 2 and op.primitive == "dot_general":
-        return cpu_forms.narrow_product(bind, a, b, op.params["dimension_numbers"])
     return bind(a, b, a.dtype)
 
 
@@ -76,14 +72,17 @@ def sparing_memory(
     return product
 
 
-def _dot(regime: Regime, accumulator: Accumulator | None, a: Any, b: Any, numbers: Any) -> Any:
-    """`multiply`, for a `dot_general` that the function did not spell out."""
+def _dot(regime: Regime, accumulator: Accumulator | None, a: Any, b: Any, numbers: Any, bind: Any = None) -> Any:
+    """A `dot_general`. One that the function spelt out comes with a `bind` that keeps its other parameters."""
 
-    def bind(a: Any, b: Any, dtype: Any, dimension_numbers: Any = numbers) -> Any:
+    def plain(a: Any, b: Any, dtype: Any, dimension_numbers: Any = numbers) -> Any:
         return jax.lax.dot_general(a, b, dimension_numbers, regime.matmul_precision, preferred_element_type=dtype)
 
+    bind = bind or plain
     if accumulator:
         return accumulator.dot(a, b, numbers)
     if regime.accumulator == FP64:
         return cast(bind(cast(a, FP64.dtype), cast(b, FP64.dtype), FP64.dtype), a.dtype)
+    # Devices accumulate a narrow product in FP32 anyway. Asking for an FP32 result would hand
+    # the backward products an FP32 cotangent, and they would be no 16-bit matmuls.
     return cpu_forms.narrow_product(bind, a, b, numbers) if a.dtype.itemsize == 2 else bind(a, b, a.dtype)

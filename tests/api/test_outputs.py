@@ -96,3 +96,20 @@ def test_a_gradient_that_is_zero_but_for_noise_blames_neither_fp32_nor_the_regim
 
     found = judged(jax.grad(loss), {"gain": jnp.float32(1), "bias": jnp.float32(0.3)}, X, regime="fp16")
     assert (found["verdict"], found["reference"]) == ("safe", "fp32")
+
+
+def test_regimes_that_share_a_name_keep_a_row_each():
+    unnamed = [{"base": "fp16"}, {"base": "fp16", "subnormals": "flush"}]
+    compared = pl.compare(lambda x: x * 1e-6, X, regimes=unnamed, logits=False)
+    assert compared.regime.tolist() == ["fp32", "custom", "custom_2"]
+    assert compared.relative_error[1] < 0.1 and compared.relative_error[2] == 1
+    rows = pl.gradient_underflow(lambda w: (w * 1e-6).sum(), X, regimes=unnamed, loss_scales=1, table="realised")
+    assert rows.groupby("regime").to_zero_fraction.max().to_dict() == {"custom": 0, "custom_2": 1}
+
+
+@pytest.mark.parametrize("scale", [0, -1, 1e39, np.nan])
+def test_a_loss_scale_that_fp32_cannot_hold_is_refused(scale):
+    with pytest.raises(pl.InputError, match="FP32's range"):
+        pl.gradient_underflow(jnp.sum, X, loss_scales=scale)
+    with pytest.raises(pl.InputError, match="FP32's range"):
+        pl.track_underflow(loss_scales=scale)

@@ -1,5 +1,6 @@
 """A source of logits and a model from outside the package go through the comparison, the audit and the search."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -113,3 +114,17 @@ def test_a_model_with_an_operation_that_no_regime_covers_is_unverified():
     toy = Toy(lambda weights, stream: stream._replace(hidden=jnp.fft.fft(stream.hidden).real / 8))
     (found,) = audit(subject_of(toy), [FP16], budget=0.01, headroom=8)
     assert found.verdict == "unverified" and "fft in second" in found.reasons[0]
+
+
+def test_an_overflow_that_a_stages_loop_carries_on_is_traced_to_its_start():
+    def grow(weights, stream):
+        def step(x, _):
+            with pl.scope("grow"):
+                x = x * 30
+            with pl.scope("shift"):
+                return x + 1, None
+
+        return stream._replace(hidden=jax.lax.scan(step, stream.hidden, length=6)[0] / 30**6)
+
+    (found,) = audit(subject_of(Toy(grow)), [FP16], budget=0.01, headroom=8)
+    assert (found.judgement["first_scope"], found.judgement["cause"]) == ("second.grow", "fatal")

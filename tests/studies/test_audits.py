@@ -34,6 +34,16 @@ def test_the_planted_fault_is_named_and_trips_the_gate(faulty, cli):
     assert "model.layers.1.mlp.up_proj" in printed and "1 window of 48 tokens" in printed
 
 
+@pytest.mark.parametrize("study", ["activation_audit", "kl_vs_fp32"])
+def test_no_regime_is_blamed_for_a_checkpoint_that_is_not_finite_in_fp32(study, copy_checkpoint, tmp_path):
+    file = (folder := copy_checkpoint()) / "model.safetensors"
+    tensors = load_file(file)
+    save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * np.nan}, file)
+    run = pl.run(study, model=folder, **SHORT, regimes="fp16", out=tmp_path)
+    assert run.verdicts == {"fp32": "broken", "fp16": "unverified"}
+    assert run.summary.reason[1] == "FP32 itself is not finite." and "exp=checkpoint_audit" in run.answer[-1]
+
+
 @pytest.fixture(scope="module")
 def loud_scores(copy_checkpoint):
     """Layer 0's keys share a large bias, which softmax cancels. Only QKᵀ overflows FP16."""

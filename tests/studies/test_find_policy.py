@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import precision_lab as pl
+from precision_lab.profiling.costs import count_costs
 from precision_lab.report.numbers import scientific
 from precision_lab.runs.findings import split_code
 from precision_lab.studies.experiments import get_experiment
@@ -119,6 +120,12 @@ def test_a_mapping_with_a_narrow_cache_is_a_base(tiny, tmp_path):
     run = pl.run("find_policy", model=tiny, **SHORT, verify_text="bundled:prompts", base=base, out=tmp_path)
     assert run.summary.meets_budget.tolist() == [True, False, True]
     assert run.table("rules").part.str.contains("kv").all()
+
+
+def test_a_tf32_weight_takes_four_bytes(tiny):
+    inputs = open_inputs(str(tiny), TextSpec("bundled:paragraph", max_tokens=8), None)
+    costs, tf32 = count_costs(inputs.pretrained, inputs.windows[0]), pl.get_regime("tf32")
+    assert costs.bits_per_multiplied_weight(tf32) == 32 and costs.bits_per_value(tf32) == 19
 
 
 def test_a_cast_with_no_scale_has_the_ceiling_of_its_own_format():

@@ -132,3 +132,9 @@ def test_what_a_stack_cannot_express_is_said_and_left_out_of_its_kl(tiny):
     in_transformers, in_flax = offered.by_stack.values()
     assert in_transformers.remarks.endswith("cannot widen layers.0-1.attention.rope.")
     assert in_transformers.regime.narrows(rope) and not in_flax.regime.narrows(rope)
+
+
+def test_a_checkpoint_whose_quantisation_has_a_file_of_its_own_is_not_taken_for_the_original(copy_checkpoint):
+    file = (folder := copy_checkpoint("stored/gptq")) / "config.json"
+    file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "quantization_config"}))
+    assert "original checkpoint" in Offered(folder, "fp16", "head").by_stack["Transformers"].reason

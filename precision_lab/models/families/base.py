@@ -12,6 +12,7 @@ from precision_lab.models.config import DecoderConfig
 from precision_lab.models.layers import ACTIVATIONS
 from precision_lab.models.rope import Rope
 from precision_lab.models.weights.packing import Packing
+from precision_lab.numerics.sites import split_layer
 from precision_lab.records import validate
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,13 @@ class Family:
     unread: tuple[str, ...] = ()  # parts of the names of weights that text never passes through
     embed_copies: tuple[str, ...] = ()  # further names under which the embedding may be stored
     ties_by_default: bool = False  # a checkpoint with no head of its own is tied, whatever its config says
+
+
+def in_layer_of(scope: str, modules: Mapping[str, str]) -> str | None:
+    """The name that a family's `modules` give a scope, with its layer's number filled in."""
+    place = split_layer(scope)
+    template = modules.get(place.with_numbers("{}"))
+    return template and template.format(place.number)
 
 
 def activation(key: str, name: str) -> str:

@@ -8,13 +8,13 @@ import numpy as np
 from precision_lab.errors import InputError
 from precision_lab.models.config import DecoderConfig
 from precision_lab.models.families import FAMILIES, Family
+from precision_lab.models.families.base import in_layer_of
 from precision_lab.models.gguf.blocks import experts_of
 from precision_lab.models.gguf.container import Contents
 from precision_lab.models.gguf.settings import ROPE_DIVISORS, translate
 from precision_lab.models.weights.experts import Stack
 from precision_lab.models.weights.packing import Packing
 from precision_lab.models.weights.tensors import Decoded, Tensor
-from precision_lab.numerics.sites import split_layer
 
 _IN_BLOCK = {
     "attention.norm": "attn_norm",
@@ -85,17 +85,18 @@ def read_config(contents: Contents, model: str) -> tuple[dict[str, Any], Family,
     except InputError as error:
         raise InputError(f"{model}, metadata: {error}") from None
     packings = _FUSED if raw["model_type"] in _FUSES_QKV else {}
-    modules = _MODULES | dict.fromkeys(packings, "blk.{}.attn_qkv")
+    modules = _modules(raw["model_type"])
     buffers = (ROPE_DIVISORS,) if raw["model_type"] in _INTERLEAVES_PAIRS else ()
     return raw, replace(family, modules=modules, packings=packings, buffers=buffers), config
 
 
 def module_name(model_type: str, scope: str) -> str | None:
     """What a GGUF file of such a model calls a scope, where it has a name for it."""
-    before, layer, after = split_layer(scope)
-    unnumbered = scope if layer is None else f"{before}{{}}{after}"
-    name = "blk.{}.attn_qkv" if model_type in _FUSES_QKV and unnumbered in _FUSED else _MODULES.get(unnumbered)
-    return name and name.format(layer)
+    return in_layer_of(scope, _modules(model_type))
+
+
+def _modules(model_type: str) -> dict[str, str]:
+    return _MODULES | dict.fromkeys(_FUSED if model_type in _FUSES_QKV else (), "blk.{}.attn_qkv")
 
 
 def restore(tensors: dict[str, Tensor], model_type: str, config: DecoderConfig) -> dict[str, Tensor]:

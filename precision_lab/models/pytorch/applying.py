@@ -48,10 +48,10 @@ def in_regime(invocation: Invocation, regime: Regime) -> tuple[torch.nn.Module, 
     graph = dataclasses.replace(invocation, call=annotating(invocation.call)).copied(FP32.dtype).exported()
     first_paths = {id(part): path for path, part in module.named_modules()}
     paths = {path: first_paths[id(part)] for path, part in module.named_modules(remove_duplicate=False)}
-    nodes = _governed(graph)
+    nodes, by_node = _governed(graph), sites_of(graph)
     sites: dict[Place, list[Site]] = collections.defaultdict(list)
     for node in nodes:
-        sites[paths[node.scope], node.call_site] += sites_of(node)
+        sites[paths[node.scope], node.call_site] += by_node[node.name]
     regime.check_rules([site for each in sites.values() for site in each])
     formats = {place: _format_of(regime, each) for place, each in sites.items()}
 

@@ -41,6 +41,15 @@ class Node:
         return [leaf.name for leaf in jax.tree.leaves((self.args, self.kwargs)) if isinstance(leaf, Ref)]
 
     @property
+    def kind(self) -> str:
+        """Its operation, without the overload."""
+        return self.op.partition(".")[0]
+
+    @property
+    def is_product(self) -> bool:
+        return bool((operation := operation_for(self.op)) and operation.is_product)
+
+    @property
     def place(self) -> str:
         return f"the module {self.scope}" if self.scope else "the top module"
 
@@ -56,13 +65,12 @@ class Graph:
     outputs: Any  # dicts, lists and tuples of `Ref`s
 
 
-def run(nodes: Iterable[Node], values: Mapping[str, Any], *, within: str = "") -> dict[str, Any]:
-    """`values`, and the result of each of `nodes`. Scopes are given from the module `within`, where they lie in it."""
+def run(nodes: Iterable[Node], values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, and the result of each of `nodes`."""
     values = dict(values)
     for node in nodes:
         args, kwargs = fill((node.args, dict(node.kwargs)), values)
-        path = f"{node.scope}.".removeprefix(f"{within}.").removesuffix(".")
-        with scope(path), contextlib.ExitStack() as stack:
+        with scope(node.scope), contextlib.ExitStack() as stack:
             for role in node.roles:
                 stack.enter_context(scope(role=role))
             values[node.name] = _evaluate(node, args, kwargs)

@@ -86,6 +86,19 @@ class Invocation:
             gradients = torch.autograd.grad(loss_of(run()), list(parameters.values()), materialize_grads=True)
         return {path: to_numpy(gradient.to_dense()) for path, gradient in zip(paths, gradients, strict=True)}
 
+    def custom_backwards(self) -> list[str]:
+        """The steps of its backward pass that are written in Python: an autograd.Function's, or a hook."""
+        with self._running() as run, torch.enable_grad():
+            for parameter in filter(torch.is_floating_point, self.module.parameters()):
+                parameter.requires_grad_()
+            waiting = [tensor.grad_fn for tensor in tensors_in(run())]
+        steps = set()
+        while waiting:
+            if (step := waiting.pop()) and step not in steps:
+                steps.add(step)
+                waiting += [earlier for earlier, _ in step.next_functions]
+        return sorted({step.name() for step in steps if isinstance(step, torch.autograd.function.BackwardCFunction)})
+
     @contextlib.contextmanager
     def _running(self) -> Iterator[Callable[[], Any]]:
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):

@@ -17,8 +17,6 @@ _BY_CLASS = {
     "loss": re.compile(r".*Loss"),
 }
 _POSITIONAL = re.compile(r".*(Rotary|Sinusoid|Timesteps).*")
-_ATTENTION, _RECURRENT = "scaled_dot_product_attention", ("lstm", "gru")
-_PRODUCTS = ("matmul", "bmm", "baddbmm", "mm", "mv", "dot", "addmm", "linear", "convolution", _ATTENTION, *_RECURRENT)
 
 
 def with_roles(graph: Graph, classes: Mapping[str, Sequence[str]], heads: Sequence[str]) -> Graph:
@@ -39,18 +37,21 @@ def with_roles(graph: Graph, classes: Mapping[str, Sequence[str]], heads: Sequen
     return dataclasses.replace(graph, nodes=tuple(dataclasses.replace(n, roles=roles(n)) for n in graph.nodes))
 
 
-def sites_of(node: Node) -> list[Site]:
-    """Those at which a regime decides the formats of its steps."""
-    steps: list[tuple[str, ...]] = [()]
-    if _kind(node) == _ATTENTION:
-        steps = [("scores", "matmul"), ("softmax",), ("matmul",)]
-    elif _kind(node) in _RECURRENT:
-        steps = [("linear", "matmul"), ("activation",)]
-    elif _kind(node) in _PRODUCTS:
-        is_linear = set(node.roles) <= {"head"} and (_kind(node) in ("mm", "mv", "dot") or node.result.ndim < 3)
-        steps = [("linear", "matmul") if is_linear else ("matmul",)]
-    own = with_implied_role(Site(node.scope, node.roles[::-1])).roles
-    return [Site(node.scope, (*own, *roles)) for roles in steps]
+def sites_of(graph: Graph) -> dict[str, list[Site]]:
+    """For each node, by its name, those at which a regime decides the formats of its steps."""
+    values = {**graph.inputs, **graph.parameters, **graph.buffers, **{node.name: node.result for node in graph.nodes}}
+
+    def sites(node: Node) -> Iterator[Site]:
+        own, operation = with_implied_role(Site(node.scope, node.roles[::-1])), operation_for(node.op)
+        assert operation, "export refuses any other"
+        for roles in operation.steps:
+            if roles == ("matmul",):
+                has_batch = len(operation.steps) > 1 or all(values[name].ndim > 2 for name in node.reads[-2:])
+                yield own.of_product(has_batch=has_batch)
+            else:
+                yield Site(node.scope, (*own.roles, *roles))
+
+    return {node.name: list(sites(node)) for node in graph.nodes}
 
 
 class _Flow:
@@ -67,7 +68,7 @@ class _Flow:
                 self.sources[node.name] |= self.sources[name]
         self.parameters = sum(self.bit[name] for name in graph.parameters)
         self.float_inputs = sum(self.bit[name] for name, spec in graph.inputs.items() if is_float(spec))
-        self.products = sum(self.bit[node.name] for node in graph.nodes if _kind(node) in _PRODUCTS)
+        self.products = sum(self.bit[node.name] for node in graph.nodes if node.is_product)
 
     def read_by(self, node: Node) -> list[Node]:
         return [self.nodes[name] for name in node.reads if name in self.nodes]
@@ -89,7 +90,7 @@ def _positions(flow: _Flow, classes: Mapping[str, Sequence[str]]) -> set[str]:
         is_positional = any(map(_POSITIONAL.fullmatch, classes.get(node.scope, ())))
         return not flow.sources[node.name] & (flow.parameters | flow.float_inputs * (not is_positional))
 
-    waves = [node for node in flow.nodes.values() if _kind(node) in ("sin", "cos", "polar") and is_given(node)]
+    waves = [node for node in flow.nodes.values() if node.kind in ("sin", "cos", "polar") and is_given(node)]
     found = {node.name for wave in waves for node in [wave, *flow.upstream(wave, is_given)] if is_given(node)}
     for node in flow.nodes.values():
         if is_given(node) and any(read.name in found and read.scope == node.scope for read in flow.read_by(node)):
@@ -100,25 +101,21 @@ def _positions(flow: _Flow, classes: Mapping[str, Sequence[str]]) -> set[str]:
 def _scores(flow: _Flow) -> Iterator[str]:
     """In attention that is written out: the product of queries and keys, and its scaling and bias."""
     for softmax in flow.nodes.values():
-        if _kind(softmax) not in ("softmax", "_softmax"):
+        if softmax.kind not in ("softmax", "_softmax"):
             continue
 
         def leads_on(node: Node, scope: str = softmax.scope) -> bool:
-            return node.scope == scope and _kind(node) not in _PRODUCTS
+            return node.scope == scope and not node.is_product
 
         before = [node for node in flow.upstream(softmax, leads_on) if node.scope == softmax.scope]
-        products = sum(flow.bit[node.name] for node in before if _kind(node) in ("matmul", "bmm", "baddbmm"))
-        arithmetic = [node for node in before if _kind(node) in ("matmul", "bmm", "baddbmm", "mul", "div", "add")]
+        products = sum(flow.bit[node.name] for node in before if node.kind in ("matmul", "bmm", "baddbmm"))
+        arithmetic = [node for node in before if node.kind in ("matmul", "bmm", "baddbmm", "mul", "div", "add")]
         yield from (node.name for node in arithmetic if flow.sources[node.name] & products)
 
 
 def _is_residual(flow: _Flow, node: Node) -> bool:
     """Whether it is `x + f(x)`, with a product in `f`."""
-    if _kind(node) != "add" or len(terms := flow.read_by(node)) != 2 or terms[0].result != terms[1].result:
+    if node.kind != "add" or len(terms := flow.read_by(node)) != 2 or terms[0].result != terms[1].result:
         return False
     x, update = sorted((flow.sources[term.name] for term in terms), key=int.bit_length)
     return not x & ~update and bool(update & ~x & flow.products)
-
-
-def _kind(node: Node) -> str:
-    return node.op.partition(".")[0]

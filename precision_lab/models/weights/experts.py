@@ -116,8 +116,7 @@ def _stack(name: str, by_number: Mapping[int, Tensor], model: str) -> Stack:
         raise InputError(f"{model} lacks {_numbered(name, min(missing))}, though it has later experts.")
     first, *_ = experts = tuple(by_number[i] for i in range(len(by_number)))
     for each in experts:
-        if each.dtype not in DTYPES and not each.is_decoded:
-            raise InputError(f"{model}: {each.name} is {each.dtype}. Use {', '.join(DTYPES)} or FP8 weights.")
+        each.check_floats(model)
         if each.shape != first.shape:
             raise InputError(f"{model}: {each.name} has shape {each.shape}, but {first.name} has {first.shape}.")
     shape, size = (len(experts), *first.shape), sum(each.bytes for each in experts)

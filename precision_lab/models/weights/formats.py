@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from precision_lab.errors import InputError
@@ -11,7 +11,7 @@ from precision_lab.models.source import Source
 from precision_lab.models.weights import bitsandbytes, gptq, scaled
 from precision_lab.models.weights.codes import Quantized
 from precision_lab.models.weights.settings import check_layout, check_settings, read_settings
-from precision_lab.models.weights.tensors import FLOATS, Tensor
+from precision_lab.models.weights.tensors import DTYPES, FLOATS, INDEX, SINGLE, Tensor, list_tensors
 
 # Each is given the tensors that no earlier one took and the settings, and yields its own weights.
 DECODERS = (bitsandbytes.decode, gptq.decode, scaled.decode)
@@ -47,6 +47,22 @@ class Stored(NamedTuple):
                 f"{model}: its quantization_config says {method}, but no weight is stored so. "
                 "If the weights were dequantised, remove that key."
             )
+
+
+def open_runnable(source: Source, raw_config: dict[str, Any]) -> Stored:
+    """A Transformers checkpoint's tensors, if they stand for the model that its config describes."""
+    if (named := raw_config.get("transformers_weights")) and named not in (SINGLE, INDEX):
+        raise InputError(f"{source.name}: transformers_weights is not implemented. Rename {named} to {SINGLE}.")
+    stored = decode(list_tensors(source), raw_config, source)
+    stored.check_runnable(source.name)
+    return stored
+
+
+def is_idle_bias(name: str, stored: Mapping[str, Tensor]) -> bool:
+    """AutoGPTQ gave every layer a bias, of zeros where the model has none. Its experts may since have been stacked."""
+    own = name.removesuffix("bias") + "weight"
+    weight = stored.get(own) or stored.get(re.sub(r"(?<=\.experts\.)\d+", "*", own))
+    return bool(weight and weight.is_decoded and stored[name].dtype in DTYPES and not stored[name].read().any())
 
 
 def decode(tensors: dict[str, Tensor], raw_config: dict[str, Any], source: Source) -> Stored:

@@ -16,7 +16,7 @@ from precision_lab.records import validate
 
 _STATIC_FP8, _FP8_BY_TOKEN = Scheme(Encoding(E4M3)), Scheme(Encoding(E4M3, "fp32", ROW))
 _MXFP8 = Scheme(Encoding(E4M3, "ceil", (1, 32)))
-_MODELOPT = {
+MODELOPT = {
     "FP8": _STATIC_FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": _FP8_BY_TOKEN,
     "MXFP4": Scheme(Encoding(E2M1, "ceil", (1, 32))),
@@ -128,9 +128,9 @@ class Schemes:
             layers = stated.get("quantized_layers") or {}
             # Experts are listed under the module that holds them.
             stated = next((layers[key] for key in layers if any(f"{n}.".startswith(f"{key}.") for n in names)), {})
-        if (algorithm := stated.get("quant_algo")) not in _MODELOPT:
+        if (algorithm := stated.get("quant_algo")) not in MODELOPT:
             raise InputError(f"{names[0]} is stored quantised, and its quant_algo {algorithm} is not implemented.")
-        return _MODELOPT[algorithm]
+        return MODELOPT[algorithm]
 
 
 def _matches(target: str, *names: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from precision_lab.errors import InputError
 from precision_lab.models.source import Source
+from precision_lab.models.weights.schemes import MODELOPT
 
 METHODS = ("awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8")
 _COMPRESSED_FORMATS = (
@@ -12,17 +13,13 @@ _COMPRESSED_FORMATS = (
     "dense",
     "mixed-precision",
 )
-_MODELOPT_ALGORITHMS = (
-    *("FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP4", "MXFP8", "NVFP4"),
-    *("W4A16_MXFP4", "W4A16_NVFP4", "W8A16", "MIXED_PRECISION"),
-)
 # By method, the values of each key that are implemented.
 _IMPLEMENTED: dict[str, dict[str, tuple[Any, ...]]] = {
     "awq": {"format": ("gemm",), "bits": (4,), "zero_point": (True,)},
     "bitsandbytes": {"load_in_8bit": (False,)},
     "compressed-tensors": {"format": _COMPRESSED_FORMATS},
     "gptq": {"format": ("gptq", "gptq_v2"), "is_marlin_format": (False,)},
-    "modelopt": {"quant_algo": _MODELOPT_ALGORITHMS},
+    "modelopt": {"quant_algo": (*MODELOPT, "MIXED_PRECISION")},
 }
 # With any of these, the stored weights are not the ones that the model's own layers would take.
 _OTHER_LAYERS = {"transform_config": "a rotation", "rotation": "of the weights", "adapter": "a low-rank correction"}

@@ -66,6 +66,17 @@ class Tensor:
         distinct, places = np.unique(rows, return_inverse=True)
         return np.concatenate([self.read(row, row + 1) for row in distinct.tolist()])[places]
 
+    def rows(self, which: slice | np.ndarray) -> np.ndarray:
+        return self.read(which.start or 0, which.stop) if isinstance(which, slice) else self.take(which)
+
+    def check_floats(self, model: str) -> None:
+        if self.dtype not in DTYPES and not self.is_decoded:
+            raise InputError(f"{model}: {self.name} is {self.dtype}. Use {', '.join(DTYPES)} or FP8 weights.")
+
+    def check_shape(self, implied: tuple[int, ...], model: str, settings: str = "config.json") -> None:
+        if self.shape != implied:
+            raise InputError(f"{model}: {self.name} has shape {self.shape}, but its {settings} implies {implied}.")
+
 
 @dataclass(frozen=True)
 class Decoded(Tensor):

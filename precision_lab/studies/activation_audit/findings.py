@@ -1,5 +1,5 @@
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -10,13 +10,14 @@ from precision_lab.report.numbers import count_of, magnitude, percent, scientifi
 from precision_lab.report.tables import Cells, by_column
 from precision_lab.runs.verdicts import SEVERITY
 from precision_lab.studies.activation_audit.keys import Config
-from precision_lab.studies.commands import next_step
+from precision_lab.studies.commands import check_the_weights, next_step
 
 EFFECTS = {
     "fatal": "It spreads from there.",
     "zeroes": "The infinity is silently turned into zeros.",
     "clips": "It is silently clipped.",
 }
+_ZEROED = re.compile(r"constant \S+ becomes -?0(?![^;])")
 
 
 def display(summary: pd.DataFrame) -> pd.DataFrame:
@@ -43,7 +44,7 @@ def findings(summary: pd.DataFrame, operations: pd.DataFrame) -> list[str]:
 def next_steps(summary: pd.DataFrame, config: Config) -> list[str]:
     reference, *rows = summary.itertuples()
     if reference.nonfinite_positions:
-        return [next_step("look for weights that are not finite", "checkpoint_audit", config)]
+        return [check_the_weights(config)]
     # An overflow has a smaller fix than rounding has.
     ranks = {
         regime: (SEVERITY[row.verdict], row.cause in EFFECTS)
@@ -80,20 +81,32 @@ def _verdict(row: Any, operations: pd.DataFrame) -> str:
         outcome = f"non-finite logits at {row.nonfinite_positions:,} of {row.positions:,} positions"
     opening = f"{row.regime} is {row.verdict} ({outcome})."
     if row.cause == "rounding":
-        left = scientific(row.kl_if_promoted)
-        return f"{opening} Rounding is the cause: FP32 for {row.first_scope} helps most, and leaves {left}."
+        return f"{opening} {about_rounding(row.first_scope, row.kl_if_promoted)}"
     if pd.isna(row.cause):
         headroom = scientific(row.headroom)
         return f"{opening} Its peak is {magnitude(row.peak)} in {row.peak_scope}, a headroom of {headroom}."
-    fault = operations[(operations.scope == row.first_scope) & (operations.overflow == row.cause)].iloc[0]
-    place = f"{fault.op} in {fault.scope}" + (f" ({fault.module})" if pd.notna(fault.module) else "")
-    how = (
-        f"reaches {magnitude(fault.peak)} in FP32, past what {fault.format} holds"
-        if fault.headroom < 1
-        else "turns non-finite"
-    )
-    effect = EFFECTS[row.cause]
-    return f"{opening} First at fault is {place}, which {how}{f' ({fault.note})' if fault.note else ''}. {effect}"
+    return f"{opening} {about_overflow(operations, row.first_scope, row.cause, _with_module)}"
+
+
+def about_rounding(part: str, left: float) -> str:
+    return f"Rounding is the cause: FP32 for {part} helps most, and leaves an error of {scientific(left)}."
+
+
+def about_overflow(operations: pd.DataFrame, scope: str, cause: str, place: Callable[[Any], str]) -> str:
+    """Of the first operation in `scope` with that `cause`. `place` says where a row lies."""
+    in_scope = operations[operations.scope == scope].reset_index(drop=True)
+    fault = in_scope[in_scope.overflow == cause].iloc[0]
+    how = f"reaches {magnitude(fault.peak)} in FP32, past what {fault.format} holds"
+    how = how if fault.headroom < 1 else "turns non-finite"
+    note = "; ".join(note for note in fault.note.split("; ") if note != "no scope")
+    earlier = in_scope.head(fault.name).itertuples()
+    lost = [f"Before it, in {row.op}, the {each}." for row in earlier for each in _ZEROED.findall(row.note)]
+    opening = f"First at fault is {place(fault)}, which {how}{f' ({note})' * bool(note)}."
+    return " ".join([opening, EFFECTS[cause], *lost[-1:]])
+
+
+def _with_module(row: Any) -> str:
+    return f"{row.op} in {row.scope}" + (f" ({row.module})" if pd.notna(row.module) else "")
 
 
 def _asides(row: Any, operations: pd.DataFrame) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from precision_lab.analysis.rollouts import ENGINE, REFERENCE, rms
+from precision_lab.numerics.formats import BF16
 from precision_lab.report.numbers import scientific
 from precision_lab.studies.engine_mismatch.keys import Config
 
@@ -61,6 +62,6 @@ def likely_cause(config: Config, logprobs: pd.DataFrame) -> Cause:
         "The likely cause, by its size, is a coarser format than was named, as in 8-bit weights or an 8-bit KV cache, "
         "or a setting that is slightly off, such as RoPE's base."
     )
-    if config.candidates or any(regime.name.startswith("bf16") for regime in config.regimes):
+    if config.candidates or any(regime.compute_format == BF16 for regime in config.regimes):
         return Cause(sentence)
     return Cause(sentence, "see whether BF16 or 8-bit weights would make this much", (("regimes", "bf16,int8"),))

@@ -9,7 +9,7 @@ from precision_lab.analysis.rollouts import ENGINE, REFERENCE, TOLERANCE, rms
 from precision_lab.data.rollouts import NOT_GIVEN, Rollout
 from precision_lab.report.numbers import count_of, percent, scientific
 from precision_lab.report.tables import Cells, by_column
-from precision_lab.studies.commands import next_step
+from precision_lab.studies.commands import check_the_weights, next_step
 from precision_lab.studies.engine_mismatch.causes import FEW_TOKENS, likely_cause
 from precision_lab.studies.engine_mismatch.keys import Config
 
@@ -58,7 +58,7 @@ def answer(
     if REFERENCE in broken:
         return (
             [f"{opening} fp32 itself gives non-finite logits, so the fault is in the checkpoint."],
-            next_step("look for weights that are not finite", "checkpoint_audit", model=config.model),
+            check_the_weights(config),
         )
     aside = [f"{name} gives non-finite logits on these tokens, and so explains nothing." for name in broken]
     if engine.nonfinite_tokens:

@@ -2,13 +2,12 @@ import re
 from typing import Annotated, Literal, Self
 
 import pydantic
-from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator
+from pydantic import AfterValidator, Field
 
 from precision_lab.errors import InputError
-from precision_lab.numerics.presets import abridge, get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.records import Count, Lowered
-from precision_lab.studies.keys import CandidatesConfig, Hosts, Location, ModelOnTextConfig, PlannedConfig
+from precision_lab.studies.keys import AnyRegime, CandidatesConfig, Hosts, Location, ModelOnTextConfig, PlannedConfig
 
 KEY_VARIABLE = "PRECISION_LAB_API_KEY"  # not OPENAI_API_KEY, which would go to servers that it was never meant for
 
@@ -30,9 +29,7 @@ class Config(CandidatesConfig, ModelOnTextConfig, PlannedConfig):
     endpoint: Annotated[str, AfterValidator(_bare_url)] | None = Field(
         None, description=f"Or the base URL of a server to sample from. Its key is read from {KEY_VARIABLE}"
     )
-    sampler: Annotated[Regime, PlainValidator(get_regime), PlainSerializer(abridge)] | None = Field(
-        None, description="Or a regime in which to sample here, with a KV cache"
-    )
+    sampler: AnyRegime | None = Field(None, description="Or a regime in which to sample here, with a KV cache")
     text: Location = Field("bundled:prompts", description="The prompts or conversations, for endpoint and sampler")
     samples: Count = Field(2, description="Rollouts for each prompt")
     new_tokens: Count = Field(64, description="Tokens in a rollout, unless the model ends sooner")

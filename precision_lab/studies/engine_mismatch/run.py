@@ -18,6 +18,7 @@ from precision_lab.evaluation.residence import placed
 from precision_lab.models.families.gemma3 import text_config
 from precision_lab.report.numbers import count_of
 from precision_lab.runs.store import CONFIG, ROLLOUTS
+from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.candidates import Opened, open_candidates
 from precision_lab.studies.commands import next_step
@@ -98,7 +99,7 @@ def _measure(
             findings.METHOD,
         ],
         identity=identity | ({"candidates": {each.name: each.identity() for each in candidates}} if candidates else {}),
-        gate_tripped=summary.verdict[0] == config.fail_on,
+        gate_tripped=bool(tripping(verdicts_of(tables), config.fail_on)),
     )
 
 

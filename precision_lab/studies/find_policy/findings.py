@@ -33,11 +33,13 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
     return by_column({row.regime: column(row) for row in summary.itertuples()})
 
 
-def findings(summary: pd.DataFrame, ranking: pd.DataFrame, rules: pd.DataFrame, config: Config) -> list[str]:
+def findings(
+    summary: pd.DataFrame, ranking: pd.DataFrame, rules: pd.DataFrame, config: Config, *, widens_cache: bool
+) -> list[str]:
     _, base, found = summary.itertuples()
     answer, kept = _answer(base, found, rules, config), [f"{row.part}: {row.modules}" for row in rules.itertuples()]
     fix = (
-        [with_code(f"{answer} Keep in {config.promote_to}:", "\n".join(kept)), _cost(base, found, rules)]
+        [with_code(f"{answer} Keep in {config.promote_to}:", "\n".join(kept)), _cost(base, found, rules, widens_cache)]
         if kept
         else []
     )
@@ -84,9 +86,9 @@ def _answer(base: Any, found: Any, rules: pd.DataFrame, config: Config) -> str:
     return f"The fix takes {base.regime} {change}, within {target}, on {unseen}, which the search did not see."
 
 
-def _cost(base: Any, found: Any, rules: pd.DataFrame) -> str:
+def _cost(base: Any, found: Any, rules: pd.DataFrame, widens_cache: bool) -> str:
     added = f"{(found.weight_bytes - base.weight_bytes) / 1e6:,.1f} MB"
-    cache = " The KV cache grows too, which is not counted here." * bool(rules.part.str.contains("kv_cache").any())
+    cache = " The KV cache grows too, which is not counted here." * widens_cache
     if base.quantized_weight_share:
         return (
             f"That leaves {found.quantized_weight_share:.1%} of the matmul weights quantised, where {base.regime} has "

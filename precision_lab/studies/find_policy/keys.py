@@ -1,12 +1,12 @@
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
+from pydantic import BeforeValidator, Field
 
 from precision_lab.analysis.budgets import KL_BUDGET
 from precision_lab.numerics.formats import get_format
-from precision_lab.numerics.presets import abridge, get_regime
+from precision_lab.numerics.presets import get_regime
 from precision_lab.numerics.regime import Regime
-from precision_lab.studies.keys import Location, PlannedConfig, TextConfig
+from precision_lab.studies.keys import AnyRegime, Location, PlannedConfig, TextConfig
 
 
 def _wide_format(keys: dict[str, Any]) -> Any:
@@ -14,7 +14,7 @@ def _wide_format(keys: dict[str, Any]) -> Any:
 
 
 class Config(TextConfig, PlannedConfig):
-    base: Annotated[Regime, PlainValidator(get_regime), PlainSerializer(abridge)] = Field(
+    base: AnyRegime = Field(
         default_factory=lambda: get_regime("fp16"),
         description="The regime to repair: a dtype such as fp16, or a recipe such as int4",
     )

@@ -1,4 +1,3 @@
-import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +12,6 @@ from precision_lab.evaluation.staged_subject import StagedSubject
 from precision_lab.models.staged import StagedModel
 from precision_lab.numerics.formats import get_format
 from precision_lab.numerics.presets import get_regime
-from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
 from precision_lab.numerics.sites import Site, fold_layers
 from precision_lab.profiling.costs import Costs, count_costs
@@ -54,7 +52,7 @@ def run(config: Config, context: Context) -> Outcome:
     summary["kl_mean_search"] = pd.Series([0.0, search.error([]), search.error(chosen)]).replace(math.inf, math.nan)
     summary["meets_budget"] = (summary.kl_mean <= config.kl_budget) & (summary.kl_mean_search <= config.kl_budget)
     summary = summary.join(pd.DataFrame(map(costs.of, regimes)))
-    summary["quantized_weight_share"] = [costs.weight_share(functools.partial(_quantizes, each)) for each in regimes]
+    summary["quantized_weight_share"] = [costs.weight_share(each.weight_encoding) for each in regimes]
     summary["bits_per_weight"] = list(map(costs.bits_per_multiplied_weight, regimes))
 
     caused = search.caused
@@ -66,11 +64,13 @@ def run(config: Config, context: Context) -> Outcome:
     return Outcome(
         tables={"summary": summary, "ranking": ranking, "rules": rules, "tight": tight, "stacks": in_stacks},
         display=display(summary),
-        findings=findings(summary, ranking, rules, config),
+        findings=findings(
+            summary, ranking, rules, config, widens_cache=any(part.role == "kv_cache" for part in chosen)
+        ),
         next_steps=next_steps(in_stacks, config, context.folder.path / _REGIME_FILE),
         notes=notes(tight, in_stacks, config),
         identity=inputs.identity
-        | describe_plan(model, inputs.windows, context.backend, len(measured))
+        | describe_plan(model, unseen, context.backend, len(measured))
         | {"verify_text": about_unseen, "regimes": [regime.to_dict() for regime in regimes]},
     )
 
@@ -89,10 +89,6 @@ def _in_stacks(
     table = pd.DataFrame([(stack, *row(offer)) for stack, offer in offers.items()], columns=columns)
     table.insert(2, "meets_budget", table.kl_mean <= budget)
     return table
-
-
-def _quantizes(regime: Regime, site: Site) -> bool:
-    return bool((recipe := regime.recipe_at(site)) and recipe.weights)
 
 
 def _describe(parts: Sequence[Rule], sites: Sequence[Site], model: StagedModel, costs: Costs) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Gradient magnitudes against the ranges that formats can hold."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +13,8 @@ from matplotlib.lines import Line2D
 from matplotlib.markers import CARETLEFTBASE, CARETRIGHTBASE
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from precision_lab.errors import InputError
-from precision_lab.numerics.formats import Format, get_format
-from precision_lab.records import listed
+from precision_lab.analysis.underflow import formats_and_scales
+from precision_lab.numerics.formats import Format
 from precision_lab.report import canvas
 from precision_lab.report.canvas import SIZE
 from precision_lab.report.colours import INK, MUTED, colour_of
@@ -32,10 +32,7 @@ def gradient_histogram(
     and whatever lies right of it overflows.
     """
     table = canvas.checked(histogram, "histogram", ["kind", "exponent", "count"])
-    formats, loss_scales = listed(formats), listed(loss_scales)
-    if not formats or not loss_scales or not all(0 < scale < math.inf for scale in loss_scales):
-        raise InputError("Give at least one format and one loss scale. Scales are positive.")
-    spans = [(get_format(fmt), float(scale)) for fmt in formats for scale in loss_scales]
+    spans = list(itertools.product(*formats_and_scales(formats, loss_scales)))
     kinds = list(table.kind.unique())
     figure, panels = canvas.panels(table, *[1.25] * len(kinds), 0.2 + 0.22 * len(spans))
 

@@ -2,6 +2,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from precision_lab.analysis.budgets import LOSS_SCALES, MAX_LOST
 from precision_lab.numerics.formats import BF16, FP16, FP32
 from precision_lab.numerics.rules import AnyFormat
 from precision_lab.records import Count, refuse_grouped_power
@@ -18,8 +19,11 @@ class Config(ModelOnTextConfig, SpreadConfig):
         (FP16, BF16), description="The formats for which underflow is predicted from the FP32 gradients"
     )
     loss_scales: Annotated[ListOf[Scale], Distinct] = Field(
-        (1.0, 2.0**8, 2.0**16), description="Each is predicted for every format, and tried in every regime"
+        LOSS_SCALES, description="Each is predicted for every format, and tried in every regime"
     )
     max_lost: float = Field(
-        1e-3, ge=0, lt=1, description="The share of a scope's summed |gradient| that a usable scale may send to zero"
+        MAX_LOST,
+        ge=0,
+        lt=1,
+        description="The share of a scope's summed |gradient| that a usable scale may send to zero",
     )

@@ -1,10 +1,9 @@
-from precision_lab.data.windows import Window, count_predicted, make_batches
+from precision_lab.data.windows import Window, count_predicted, count_targets, make_batches
 from precision_lab.errors import InputError
 from precision_lab.gradients.backward import Share
 from precision_lab.gradients.staged import StagedBackward
 from precision_lab.gradients.underflow import measure_underflow
 from precision_lab.models.config import DecoderConfig
-from precision_lab.models.next_token import count_targets
 from precision_lab.models.staged import opening_stream, read_weights
 from precision_lab.profiling.footprints import check_underflow
 from precision_lab.studies.base import Context, Outcome

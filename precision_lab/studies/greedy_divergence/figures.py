@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from precision_lab.data.turns import shared_length
 from precision_lab.report.gallery import Chart
 from precision_lab.report.markup import fill
 
@@ -20,17 +21,11 @@ def _partings(continuations: pd.DataFrame, most: int = 6) -> list[tuple[str, lis
     found = []
     for rows in sorted(groups, key=lambda rows: rows.identical.all())[:most]:
         prompt, texts = rows.prompt.iloc[0], [text.replace("\n", "↵") for text in rows.text]
-        splits = [_shared(texts[0], text) for text in texts]
+        splits = [shared_length(texts[0], text) for text in texts]
         lines = zip(rows.regime, texts, splits, rows.finite, strict=True)
         ending = ("…" * (len(prompt) > 300) + prompt[-300:]).replace("\n", "↵")
         found.append((ending, [(regime, text[:split], text[split:], finite) for regime, text, split, finite in lines]))
     return found
-
-
-def _shared(first: str, second: str) -> int:
-    """The length of their common start."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 CHARTS = [

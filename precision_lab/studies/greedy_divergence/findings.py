@@ -7,7 +7,7 @@ import pandas as pd
 from precision_lab.analysis.ranking import worst
 from precision_lab.report.numbers import scientific
 from precision_lab.report.tables import Cells, by_column
-from precision_lab.studies.commands import next_step
+from precision_lab.studies.commands import check_the_weights, next_step
 from precision_lab.studies.greedy_divergence.keys import Config
 
 _CLOSE = math.log(2)  # a margin in logits, within which the runner-up is at least half as likely as the best token
@@ -33,7 +33,7 @@ def findings(summary: pd.DataFrame, continuations: pd.DataFrame) -> list[str]:
 def next_steps(summary: pd.DataFrame, config: Config) -> list[str]:
     """They leave the text behind, since prompts hold nothing to score."""
     if summary.nonfinite_prompts[0]:
-        return [next_step("look for weights that are not finite", "checkpoint_audit", model=config.model)]
+        return [check_the_weights(config)]
     is_faulty = (summary.nonfinite_prompts > 0) | (summary.margin_fp32_max > _CLOSE)
     if faulty := list(itertools.compress(config.regimes, is_faulty)):
         return [next_step("find the operation at fault", "activation_audit", model=config.model, regimes=faulty)]

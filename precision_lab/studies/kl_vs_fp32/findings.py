@@ -4,10 +4,11 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.budgets import BROKEN_KL, KL_BUDGET
+from precision_lab.analysis.intervals import FEWEST_WINDOWS
 from precision_lab.report.numbers import percent, scientific
 from precision_lab.report.tables import Cells, by_column
 from precision_lab.runs.verdicts import SEVERITY
-from precision_lab.studies.commands import next_step
+from precision_lab.studies.commands import check_the_weights, next_step
 from precision_lab.studies.kl_vs_fp32 import routing
 from precision_lab.studies.kl_vs_fp32.keys import ComparisonConfig
 
@@ -31,7 +32,7 @@ def findings(summary: pd.DataFrame, layers: pd.DataFrame, budget: float) -> list
 def next_steps(summary: pd.DataFrame, config: ComparisonConfig) -> list[str]:
     """An audit for broken dtypes, which have an operation at fault, or else a fix for the first faulty regime."""
     if summary.nonfinite_positions[0]:
-        return [next_step("look for weights that are not finite", "checkpoint_audit", config)]
+        return [check_the_weights(config)]
     verdicts = dict(zip(config.regimes[1:], summary.verdict[1:], strict=False))
     if faulty := [regime for regime, verdict in verdicts.items() if SEVERITY[verdict]]:
         if broken := [regime for regime in faulty if verdicts[regime] == "broken" and not regime.recipes]:
@@ -65,7 +66,9 @@ def notes(summary: pd.DataFrame, budget: float) -> list[str]:
     if near := [row.regime for row in rows if row.kl_mean_low < budget < row.kl_mean_high]:
         sentences.append(f"The budget lies within the interval of {', '.join(near)}: more text could turn the verdict.")
     if reference.resampled != "windows":
-        sentences.append(f"With under 8 windows, intervals resample {reference.resampled} and may be too narrow.")
+        sentences.append(
+            f"With under {FEWEST_WINDOWS} windows, intervals resample {reference.resampled} and may be too narrow."
+        )
     return sentences
 
 
@@ -106,7 +109,7 @@ def _verdict(row: Any, layers: pd.DataFrame, budget: float) -> str:
         scopes = layers.scope[(layers.regime == row.regime) & (layers.nonfinite_positions > 0)]
         return (
             f"{opening}: it gives non-finite logits at {row.nonfinite_positions:,} of {row.positions:,} positions, "
-            f"starting in {scopes.iloc[0] if len(scopes) else 'head'}."
+            f"starting in {scopes.iloc[0] if len(scopes) else 'the head'}."
         )
     side = "within" if row.kl_mean <= budget else "over"
     tied = f" ({row.top1_tied_flips:,} by a tie)" if row.top1_tied_flips else ""

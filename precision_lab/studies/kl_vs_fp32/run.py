@@ -4,13 +4,13 @@ import pandas as pd
 from tokenizers import Tokenizer
 
 from precision_lab.analysis.divergence import summarise
-from precision_lab.analysis.verdicts import about_fusion, doubted, grade
+from precision_lab.analysis.verdicts import grade
+from precision_lab.evaluation.audit import about_fusion, on_its_grounds
 from precision_lab.evaluation.programs import Programs
 from precision_lab.evaluation.regime_sources import compare_regimes
 from precision_lab.evaluation.residence import placed
-from precision_lab.evaluation.staged_subject import StagedSubject
-from precision_lab.numerics.presets import fused_twin
-from precision_lab.numerics.regime import Regime
+from precision_lab.evaluation.staged_subject import StagedSubject, about_kl
+from precision_lab.evaluation.subjects import Measurement
 from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.candidates import Opened, open_candidates
@@ -42,15 +42,18 @@ def compare(config: ComparisonConfig, inputs: Inputs, context: Context, candidat
     else:  # the predictions would give the text away too
         positions = positions.drop(columns=["token_id", "top1_id", "top1_id_fp32"])
     subject = StagedSubject(model, inputs.windows, programs)
-    summary = _with_verdicts(summary, [subject.survey(regime).about_uncovered() for regime in run_in], budget)
+    summary = _with_verdicts(summary, subject.measurements(summary, run_in), budget)
     tables = {"summary": summary, "positions": positions, "layers": layers}
-    broken = [regime for regime, verdict in zip(regimes, summary.verdict, strict=False) if verdict == "broken"]
+    broken = {regime: each for regime, each in zip(regimes, summary.verdict, strict=False) if each == "broken"}
+    fusion = about_fusion(
+        subject, broken, lambda twins: [(grade(kl, budget), about_kl(kl)) for kl in subject.errors(twins)]
+    )
     return Outcome(
         tables=tables | ({} if routing is None else {"routing": routing}),
         display=display(summary),
         findings=[
             *findings(summary, layers, budget),
-            *_about_fusion(subject, broken, budget),
+            *fusion.values(),
             *about_routing(summary, routing),
             *about_quantised_model(inputs.identity["model"]),
         ],
@@ -61,22 +64,9 @@ def compare(config: ComparisonConfig, inputs: Inputs, context: Context, candidat
     )
 
 
-def _with_verdicts(summary: pd.DataFrame, doubts: Sequence[Sequence[str]], budget: float) -> pd.DataFrame:
-    verdicts = [doubted(grade(kl, budget), own) for kl, own in zip(summary.kl_mean, doubts, strict=True)]
-    if summary.nonfinite_positions[0]:
-        others = len(summary) - 1
-        verdicts, doubts = ["broken", *["unverified"] * others], [[], *[["FP32 itself is not finite."]] * others]
-    return summary.assign(verdict=verdicts, reason=list(map(" ".join, doubts)))
-
-
-def _about_fusion(subject: StagedSubject, broken: Sequence[Regime], budget: float) -> list[str]:
-    """Where `bf16` or `fp16` is broken, fused kernels may well be sound."""
-    twins = {regime: twin for regime in broken if (twin := fused_twin(regime))}
-    return [
-        about_fusion(regime.name, "broken", twin.name, verdict, f"The mean KL is {error:.3g}")
-        for (regime, twin), error in zip(twins.items(), subject.errors(list(twins.values())), strict=True)
-        if (verdict := grade(error, budget)) != "broken"
-    ]
+def _with_verdicts(summary: pd.DataFrame, measurements: Sequence[Measurement], budget: float) -> pd.DataFrame:
+    verdicts = [on_its_grounds(grade(each.error, budget), each, budget)[0] for each in measurements]
+    return summary.assign(verdict=verdicts, reason=[" ".join(each.doubts) for each in measurements])
 
 
 def _spell(positions: pd.DataFrame, tokenizer: Tokenizer) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from precision_lab.report import canvas
 from precision_lab.report.colours import ALARM, INK, MUTED, RULE, colour_of
-from precision_lab.report.dots import height
+from precision_lab.report.dots import height, label
 from precision_lab.report.gallery import TURNS, Chart
 from precision_lab.studies.train.findings import signed, verdict_of
 
@@ -84,7 +84,7 @@ def loss_differences(seeds: pd.DataFrame) -> Figure:
         words = verdict_of(row) + f", {signed(row.difference)}" * bool(np.isfinite(row.difference) and not is_failed)
         look: dict[str, Any] = {"va": "center", "fontsize": canvas.SIZE, "color": ALARM if is_failed else INK}
         axes.text(1.02, y, words, transform=axes.get_yaxis_transform(), **look)
-    labels = [canvas.text(row.regime, 32) + f" · {canvas.text(run)}" * bool(run) for run, row in ends]
+    labels = [label(row.regime, run) for run, row in ends]
     axes.set_yticks(range(len(ends)), labels, color=INK)
     axes.set_ylim(len(ends) - 0.4, -0.6)
     canvas.name_axes(axes, "held-out loss less fp32's")

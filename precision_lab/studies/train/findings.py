@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from precision_lab.analysis.budgets import PATIENCE
 from precision_lab.numerics.formats import FP16
 from precision_lab.numerics.regime import Regime
 from precision_lab.report.numbers import percent, power, scientific
@@ -163,7 +164,9 @@ def _failures(trials: pd.DataFrame) -> list[str]:
             continue
         when = f"at {_listed('step', rows.steps)} ({_listed('seed', rows.seed)})"
         if first.status == "collapsed":
-            what = f"loss scale collapsed {when}, after ten overflows in a row at {power(first.final_loss_scale)}"
+            what = (
+                f"loss scale collapsed {when}, after {PATIENCE} overflows in a row at {power(first.final_loss_scale)}"
+            )
         else:
             what = f"training diverged {when}"
         where = _WHERE.get(first.overflow_phase, "Nothing overflows; try a lower learning_rate.")

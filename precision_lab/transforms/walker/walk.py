@@ -139,10 +139,8 @@ class Walker:
         site = with_implied_role(self.site)
         if kind_of(eqn.primitive.name) is not Kind.MATMUL:
             return site
-        # Where nothing says what a product is, one with no batch axes is a linear layer; attention's have some.
         has_batch = eqn.primitive.name == "dot_general" and eqn.params["dimension_numbers"][1][0]
-        is_linear = set(site.roles) <= {"head"} and not has_batch
-        return Site(site.scope, (*site.roles, *["linear"] * is_linear, "matmul"))
+        return site.of_product(has_batch=bool(has_batch))
 
     def _operation(self, eqn: Any) -> Operation:
         name = eqn.primitive.name

@@ -63,6 +63,26 @@ def test_a_residual_stream_stays_wide_through_writes_in_place_and_the_models_own
     assert pl.apply_to_torch(model, regime({"role": "residual", "format": "fp32"}), x)(x).item() == 120000
 
 
+def test_a_product_with_no_batch_axes_is_a_linear_layer_here_too(torch, modules):
+    weight, x = torch.randn(4, 4), torch.randn(2, 3, 4)
+    model = modules.Step(lambda x: x @ weight)
+    fix = regime({"role": "linear", "format": "bf16"}, base="fp32")
+    assert pl.explain(model, x, regime=fix).format.tolist() == ["bf16"]
+    assert torch.equal(pl.apply_to_torch(model, fix, x)(x), (x.bfloat16() @ weight.bfloat16()).float())
+
+
+def test_the_products_of_experts_are_products(torch, tmp_path):
+    import transformers
+
+    from benchmarks.tiny_causal_models import write
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(write("mixtral", tmp_path, num_hidden_layers=1))
+    inputs = {"input_ids": torch.arange(8)[None], "use_cache": False}
+    fixed = pl.apply_to_torch(model, "bf16_amp", **inputs)
+    assert fixed.model.layers[0].mlp.experts.down_proj.dtype == torch.bfloat16
+    torch.testing.assert_close(fixed(**inputs).logits, model(**inputs).logits, atol=0.1, rtol=0)
+
+
 def test_a_recurrent_layer_takes_fp32_input(torch):
     model, x = torch.nn.LSTM(4, 4), torch.randn(5, 2, 4)
     expected, _ = copy.deepcopy(model).bfloat16()(x.bfloat16())

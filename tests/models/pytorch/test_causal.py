@@ -10,9 +10,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import precision_lab as pl
+from precision_lab.data.windows import Window
 from precision_lab.models.families import FAMILIES
 from precision_lab.models.pytorch.aten import language
 from tests.data.conversations import TAGGED, save_rows, save_tokenizer, turns, untagged
+from tests.real_stacks import mean_kl, torch_logits
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -78,6 +80,25 @@ def test_a_scans_state_is_not_rounded_after_each_token():
 
 
 @pytest.mark.torch
+def test_mamba2_has_the_kl_that_it_has_in_pytorch(write, torch, tmp_path):
+    """Transformers runs its scan in FP32, and a regime does not. Here the scan is all that the block does."""
+    import transformers
+
+    def scan_alone(tensors):
+        for name, value in {"D": 0, "dt_bias": 0, "A_log": -0.3}.items():
+            tensors[f"backbone.layers.0.mixer.{name}"] = np.full_like(tensors["backbone.layers.0.mixer.D"], value)
+
+    change_tensors(folder := write("mamba2", chunk_size=64, num_hidden_layers=1), scan_alone)
+    run = pl.run(
+        "kl_vs_fp32", model=folder, text="bundled:paragraph", max_tokens=256, regimes="bf16_fused", out=tmp_path
+    )
+    windows = [Window(0, run.table("positions").token_id.to_numpy()[:256])]
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    real = mean_kl(*(torch_logits(load(folder, dtype=dtype), windows) for dtype in (torch.float32, torch.bfloat16)))
+    assert 1 / 1.5 < run.summary.kl_mean[1] / real < 1.5
+
+
+@pytest.mark.torch
 def test_a_recipe_and_a_conversation_mean_what_they_do_in_a_family(write, tmp_path, monkeypatch):
     """The KL is equal only if the experts are quantised and the router is not, and if padding changes nothing."""
     folder = write("mixtral", num_hidden_layers=1)
@@ -132,7 +153,7 @@ def test_mxfp4_experts_read_as_transformers_unpacks_them(write, torch):
     change_tensors(folder := write("gpt_oss", intermediate_size=32), pack)  # square, so no shape tells the layout
     change_config(folder, quantization_config={"quant_method": "mxfp4"})
     expected = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales), dtype=torch.float32)
-    np.testing.assert_array_equal(open_tensors(open_skeleton(str(folder)))[name].read(), expected)
+    np.testing.assert_array_equal(open_tensors(open_skeleton(str(folder)))[0][name].read(), expected)
 
 
 @pytest.mark.torch
@@ -169,3 +190,9 @@ def test_a_tensor_with_no_place_or_a_place_with_no_tensor_is_refused(write, refu
     assert "holds stray" in refusal(*COMMAND, f"model={folder}")
     change_tensors(folder, lambda tensors: tensors.pop("stray"))
     assert f"lacks {name}" in refusal(*COMMAND, f"model={folder}")
+
+
+@pytest.mark.torch
+def test_weights_that_the_config_says_lie_in_another_file_are_refused(write, refusal):
+    change_config(folder := write("olmo2", num_hidden_layers=1), transformers_weights="other.safetensors")
+    assert "Rename other.safetensors" in refusal(*COMMAND, f"model={folder}")

@@ -68,3 +68,6 @@ def test_a_backward_that_export_drops_is_noticed(torch, modules):
     model = modules.Around(lambda layer, x: modules.StraightThrough.apply(layer(x)))
     with pytest.raises(pl.InputError, match=r"not give PyTorch's own gradients.*the gradient of 'first\."):
         pl.gradient_underflow(lambda model, x: model(x).sum(), model, torch.randn(4, 4))
+    with pytest.warns(UserWarning, match="export drops StraightThroughBackward"):
+        pl.from_torch(model.requires_grad_(False), torch.randn(4, 4))
+    assert not any(parameter.requires_grad for parameter in model.parameters())

@@ -10,8 +10,10 @@ from precision_lab.models.pytorch.aten.table import Unsupported, aten
 from precision_lab.transforms.markers import exactly, scope
 from precision_lab.transforms.tiles import BY_TOKEN
 
+_OF_EXPERTS = (("experts", "matmul"),)
 
-@aten("experts_linear", role="linear", is_kernel=True)
+
+@aten("experts_linear", role="linear", is_kernel=True, steps=_OF_EXPERTS)
 def experts_linear(x: Array, weights: Array, offs: Array | None = None) -> Array:
     """Rows that are sorted by expert, each times its expert's [outputs, inputs]. `offs` are where each one's end."""
     if offs is None or (x.ndim, weights.ndim) != (2, 3):
@@ -22,7 +24,7 @@ def experts_linear(x: Array, weights: Array, offs: Array | None = None) -> Array
         return lax.ragged_dot_general(x[None, :, None], weights, is_chosen[None], BY_TOKEN)[0, :, 0]
 
 
-@aten("_grouped_mm transformers.grouped_mm_fallback.default", role="linear", is_kernel=True)
+@aten("_grouped_mm transformers.grouped_mm_fallback.default", role="linear", is_kernel=True, steps=_OF_EXPERTS)
 def grouped_product(x: Array, weights: Array, offs: Array | None = None) -> Array:
     return experts_linear(x, weights.mT, offs)
 

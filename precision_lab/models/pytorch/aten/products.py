@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from precision_lab.models.layers import project
-from precision_lab.models.pytorch.aten.table import Unsupported, aten
+from precision_lab.models.pytorch.aten.table import PRODUCT, Unsupported, aten
 from precision_lab.transforms.markers import scope
 
 
-@aten("linear", role="linear", is_kernel=True)
+@aten("linear", role="linear", is_kernel=True, steps=PRODUCT)
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     y = project(x, weight) if weight.ndim == 2 else x @ weight
     return y if bias is None else y + bias
 
 
-@aten("matmul mm bmm mv dot")
+@aten("matmul mm bmm mv dot", steps=PRODUCT)
 def matmul(a: Array, b: Array) -> Array:
     """Batch axes of size 1 stay, since a product that has none passes for a linear layer."""
     if min(a.ndim, b.ndim) < 3:
@@ -29,16 +29,16 @@ def matmul(a: Array, b: Array) -> Array:
     return lax.dot_general(a, b, (((a.ndim - 1,), (b.ndim - 2,)), (axes, axes)))
 
 
-@aten("baddbmm", is_kernel=True)
+@aten("baddbmm", is_kernel=True, steps=PRODUCT)
 def add_product(x: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
     y = matmul(a, b) if alpha == 1 else matmul(a, b) * alpha
     return y if beta == 0 else y + (x if beta == 1 else x * beta)
 
 
-aten("addmm", role="linear", is_kernel=True)(add_product)
+aten("addmm", role="linear", is_kernel=True, steps=PRODUCT)(add_product)
 
 
-@aten("convolution", role="linear", is_kernel=True)
+@aten("convolution", role="linear", is_kernel=True, steps=PRODUCT)
 def convolution(
     x: Array,
     weight: Array,
@@ -68,7 +68,7 @@ def per_axis(sizes: Any, rank: int) -> tuple[int, ...]:
     return tuple(sizes) * (rank // len(sizes))
 
 
-@aten("scaled_dot_product_attention", is_kernel=True)
+@aten("scaled_dot_product_attention", is_kernel=True, steps=(("scores", "matmul"), ("softmax",), ("matmul",)))
 def attention(
     q: Array,
     k: Array,

@@ -15,15 +15,17 @@ from precision_lab.models.pytorch.aten.table import Unsupported, aten
 from precision_lab.numerics.dtypes import at_least_float32
 from precision_lab.transforms.markers import own_kernel, scope
 
+_STEPS = (("linear", "matmul"), ("activation",))
+
 State = tuple[Array, ...]  # the hidden state, and an LSTM's cell
 
 
-@aten("lstm.input", has_kernels=True)
+@aten("lstm.input", has_kernels=True, steps=_STEPS)
 def lstm(x: Array, state: Sequence[Array], *options: Any) -> tuple[Array, ...]:
     return _layers(_lstm_gates, x, tuple(state), *options)
 
 
-@aten("gru.input", has_kernels=True)
+@aten("gru.input", has_kernels=True, steps=_STEPS)
 def gru(x: Array, hidden: Array, *options: Any) -> tuple[Array, ...]:
     return _layers(_gru_gates, x, (hidden,), *options)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+PRODUCT = (("matmul",),)  # the `steps` of one
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -24,6 +25,11 @@ class Operation:
     takes_scalars: bool = False  # arithmetic that is such a kernel when an operand is a Python float
     takes_result: bool = False  # its first argument is the shape and dtype of its result
     only_moves: bool = False
+    steps: tuple[tuple[str, ...], ...] = ((),)  # the roles that each of its steps has, beyond `role`
+
+    @property
+    def is_product(self) -> bool:
+        return any("matmul" in roles for roles in self.steps)
 
 
 _TABLE: dict[str, Operation] = {}

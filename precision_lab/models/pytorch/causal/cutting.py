@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from precision_lab.errors import InputError
-from precision_lab.models.pytorch.causal.roles import kind_of, with_language_roles
+from precision_lab.models.pytorch.causal.roles import with_language_roles
 from precision_lab.models.pytorch.graph import Graph, Node, Ref, fill, run
 from precision_lab.models.staged import Stream, Weights
 from precision_lab.numerics.dtypes import is_float
@@ -51,7 +51,7 @@ class Piece:
 
     def read_as(self, op: str, place: int) -> set[str]:
         """What is the argument at `place` of some `op`."""
-        return {node.args[place].name for node in self.nodes if kind_of(node) == op}
+        return {node.args[place].name for node in self.nodes if node.kind == op}
 
     @property
     def looked_up(self) -> set[str]:
@@ -59,9 +59,9 @@ class Piece:
         tokens, tables = {TOKENS}, set()
         for node in self.nodes:
             if tokens.intersection(node.reads):
-                if kind_of(node) not in (*_RESHAPES, "embedding"):
+                if node.kind not in (*_RESHAPES, "embedding"):
                     return set()
-                tables.add(node.args[0].name) if kind_of(node) == "embedding" else tokens.add(node.name)
+                tables.add(node.args[0].name) if node.kind == "embedding" else tokens.add(node.name)
         otherwise = {name for node in self.nodes if not tokens.intersection(node.reads) for name in node.reads}
         return tables if tables <= {name for node in self.nodes for name in node.reads} - otherwise else set()
 
@@ -104,7 +104,7 @@ def cut(graph: Graph, blocks: Collection[str], constants: Mapping[str, tuple[Has
     nodes = [_renamed(node, inputs) for node in graph.nodes]
     of_tokens, of_weights = _descendants(nodes, {TOKENS}), _descendants(nodes, weights)
     nodes = with_language_roles(nodes, of_tokens, of_weights)
-    product, *after = _head(nodes, graph.outputs.name, weights)
+    product, *after = _head(nodes, weights)
     width = next(node.result.shape[-1] for node in nodes if node.name in of_tokens & of_weights)
 
     data = [node for node in nodes[: nodes.index(product)] if node.name in of_tokens and node.name in of_weights]
@@ -129,9 +129,9 @@ def cut(graph: Graph, blocks: Collection[str], constants: Mapping[str, tuple[Has
     return Cut(parts, _logits(product, after), product.scope, tuple(product.reads[1:]), after[-1].result.shape[-1])
 
 
-def _head(nodes: Sequence[Node], output: str, weights: Collection[str]) -> list[Node]:
+def _head(nodes: Sequence[Node], weights: Collection[str]) -> list[Node]:
     """The last linear layer, and every node from there to the output, which both may be."""
-    product = next((node for node in reversed(nodes) if kind_of(node) == "linear"), None)
+    product = next((node for node in reversed(nodes) if node.kind == "linear"), None)
     if not product or not all(name in weights for name in product.reads[1:]):
         raise InputError("its logits do not come from one linear layer")
     following = _descendants(nodes, {product.name})
@@ -143,11 +143,11 @@ def _logits(product: Node, nodes: Sequence[Node]) -> Logits:
     names = dict(zip(product.reads, ("%hidden", "weight", "bias"), strict=False))
     kept = []
     for node in nodes:
-        is_trimming = kind_of(node) == "slice" and node.args[2] in (0, None) and node.args[4:] in ((), (1,))
-        if (is_trimming or kind_of(node) in _RESHAPES) and node.result.shape[:-1] == product.result.shape[:-1]:
+        is_trimming = node.kind == "slice" and node.args[2] in (0, None) and node.args[4:] in ((), (1,))
+        if (is_trimming or node.kind in _RESHAPES) and node.result.shape[:-1] == product.result.shape[:-1]:
             names[node.name] = names.get(node.reads[0], node.reads[0])
         elif node is product or (
-            kind_of(node) in ("mul", "div", "tanh") and {*node.reads} <= {each.name for each in nodes}
+            node.kind in ("mul", "div", "tanh") and {*node.reads} <= {each.name for each in nodes}
         ):
             roles = ("linear",) if node is product else ()
             kept.append(replace(_renamed(node, names), result=None, scope="", roles=roles))
@@ -194,7 +194,7 @@ def _unpadding(
         return Node(name, "repeat_first", (Ref(source.name), Ref(POSITIONS)), (), source.result, at.scope, at.roles)
 
     for node in nodes:
-        source = data.get(node.reads[0]) if kind_of(node) == "linear" and node.result.shape == (*batch, width) else None
+        source = data.get(node.reads[0]) if node.kind == "linear" and node.result.shape == (*batch, width) else None
         if source and not embedded:
             yield repeating(f"{node.name}.input", source, node)
             yield _renamed(node, {source.name: f"{node.name}.input"})

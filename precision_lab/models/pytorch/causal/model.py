@@ -17,7 +17,6 @@ from precision_lab.errors import InputError
 from precision_lab.models.pretrained import COMPANIONS, identity_of
 from precision_lab.models.pytorch.causal import cutting, scans, stored
 from precision_lab.models.pytorch.causal.reference import reference_logits
-from precision_lab.models.pytorch.causal.roles import kind_of
 from precision_lab.models.pytorch.causal.skeleton import Skeleton, hold, logits, quietly, state_of
 from precision_lab.models.pytorch.exporting import export
 from precision_lab.models.pytorch.tensors import to_numpy
@@ -42,7 +41,7 @@ class Bridged:
         self.skeleton, self.source, self.shape = skeleton, skeleton.source, shape
         self.max_positions = skeleton.max_positions
         self.source.keep(*COMPANIONS)
-        self._stored = stored.open_tensors(skeleton)
+        self._stored, self.quantization = stored.open_tensors(skeleton)
         self._matched = _tied(skeleton, stored.match(skeleton, self._stored))
         self._blocks, self._cuts = _blocks(skeleton.module), dict[Shape, cutting.Cut]()
 
@@ -77,7 +76,7 @@ class Bridged:
     def makes_choices(self) -> bool:
         """Whether it picks experts or keys by their scores, so that FP32's noise may change a near tie."""
         nodes = (node for part in self.cut_at(self.shape).parts for node in part.piece.nodes)
-        return any(kind_of(node) in ("topk", "argmax", "round") for node in nodes)
+        return any(node.kind in ("topk", "argmax", "round") for node in nodes)
 
     def reference_logits(self, tokens: np.ndarray, kept: np.ndarray) -> np.ndarray:
         return reference_logits(self.skeleton, self._stored, self._blocks, tokens, kept)
@@ -195,6 +194,4 @@ def _constant(tensor: torch.Tensor) -> tuple[Hashable, np.ndarray]:
 
 
 def _rows(tensor: Tensor, rows: slice | np.ndarray) -> np.ndarray:
-    if not tensor.shape:
-        return stored.read_whole(tensor)
-    return tensor.read(rows.start or 0, rows.stop) if isinstance(rows, slice) else tensor.take(rows)
+    return tensor.rows(rows) if tensor.shape else stored.read_whole(tensor)

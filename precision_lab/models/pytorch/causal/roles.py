@@ -9,11 +9,6 @@ from dataclasses import replace
 from precision_lab.models.pytorch.graph import Node, Ref
 
 _GROUPED = ("_grouped_mm.default", "transformers.grouped_mm_fallback.default")
-_PRODUCTS = ("linear", "matmul", "bmm", "mm", "addmm", "convolution", "_grouped_mm", "transformers")
-
-
-def kind_of(node: Node) -> str:
-    return node.op.partition(".")[0]
 
 
 def with_language_roles(nodes: Sequence[Node], of_tokens: Collection[str], of_weights: Collection[str]) -> list[Node]:
@@ -21,15 +16,15 @@ def with_language_roles(nodes: Sequence[Node], of_tokens: Collection[str], of_we
     made = {node.name: node for node in nodes}
 
     def is_linear(node: Node) -> bool:
-        if kind_of(node) in ("matmul", "bmm", "mm"):
+        if node.kind in ("matmul", "bmm", "mm"):
             return node.reads[0] in of_tokens and node.reads[1] in of_weights and node.reads[1] not in of_tokens
-        return "linear" in node.roles and kind_of(node) != "convolution"
+        return "linear" in node.roles and node.kind != "convolution"
 
     routing: set[str] = set()
     for node in nodes:
-        if node.op in _GROUPED or kind_of(node) == "topk":
+        if node.op in _GROUPED or node.kind == "topk":
             steps = list(_back_to_products(node.reads[-1], made))
-            products = [step for step in steps if kind_of(step) in _PRODUCTS]
+            products = [step for step in steps if step.is_product]
             if products and all(map(is_linear, products)):  # and not an index of keys, whose scores are attention's
                 routing.update(step.name for step in [node, *steps] if not _is_expert(step))
 
@@ -50,12 +45,12 @@ def _back_to_products(name: str, made: Mapping[str, Node]) -> Iterator[Node]:
         if (node := made.get(waiting.pop())) and node.name not in seen:
             seen.add(node.name)
             yield node
-            waiting += [] if kind_of(node) in _PRODUCTS else node.reads
+            waiting += [] if node.is_product else node.reads
 
 
 def _as_stored(node: Node, made: Mapping[str, Node]) -> Node:
     """The experts' product reads their weights as they lie. To transpose them would be to copy most of a block."""
     source = made.get(node.reads[1]) if node.op in _GROUPED else None
-    if not source or kind_of(source) != "permute" or source.args[1] != (0, 2, 1):
+    if not source or source.kind != "permute" or source.args[1] != (0, 2, 1):
         return node
     return replace(node, op="experts_linear", args=(node.args[0], Ref(source.reads[0]), *node.args[2:]))

@@ -18,8 +18,8 @@ from precision_lab.errors import InputError
 from precision_lab.models.pytorch.causal.skeleton import Skeleton, refusing, state_of
 from precision_lab.models.pytorch.tensors import to_numpy
 from precision_lab.models.weights.codes import Quantized
-from precision_lab.models.weights.formats import decode
-from precision_lab.models.weights.tensors import DTYPES, FLOATS, Tensor, list_tensors
+from precision_lab.models.weights.formats import is_idle_bias, open_runnable
+from precision_lab.models.weights.tensors import FLOATS, Tensor
 
 _OLD_BUFFERS = ("masked_bias", "attn.bias", "attention.bias", "causal_mask")  # masks, which were once saved
 
@@ -60,11 +60,10 @@ class Converted(Tensor):
         return iter([self.read().ravel()])
 
 
-def open_tensors(skeleton: Skeleton) -> dict[str, Tensor]:
-    """As a checkpoint of plain floats would hold them."""
-    decoded = decode(list_tensors(skeleton.source), skeleton.raw_config, skeleton.source)
-    decoded.check_runnable(skeleton.source.name)
-    return {name: _as_unpacked(tensor) for name, tensor in decoded.weights.items()}
+def open_tensors(skeleton: Skeleton) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """As a checkpoint of plain floats would hold them, and the settings of their quantisation."""
+    stored = open_runnable(skeleton.source, skeleton.raw_config)
+    return {name: _as_unpacked(tensor) for name, tensor in stored.weights.items()}, stored.settings
 
 
 def _as_unpacked(tensor: Tensor) -> Tensor:
@@ -124,11 +123,10 @@ def match(skeleton: Skeleton, stored: Mapping[str, Tensor]) -> dict[str, Tensor]
             matched |= _results(conversion)
 
     for path, tensor in matched.items():
-        if tensor.shape != (implied := tuple(state[path].shape)):
-            raise InputError(f"{name}: {tensor.name} has shape {tensor.shape}, but config.json implies {implied}.")
-        if state[path].is_floating_point() and tensor.dtype not in DTYPES and not tensor.is_decoded:
-            raise InputError(f"{name}: {tensor.name} is {tensor.dtype}. Use {', '.join(DTYPES)} or FP8 weights.")
-    if unplaced := _unplaced(skeleton, set(left)):
+        tensor.check_shape(tuple(state[path].shape), name)
+        if state[path].is_floating_point():
+            tensor.check_floats(name)
+    if unplaced := _unplaced(skeleton, {path for path, key in left.items() if not is_idle_bias(key, stored)}):
         raise InputError(f"{name} holds {left[min(unplaced)]}, for which the model in its config.json has no place.")
     return matched
 

@@ -50,7 +50,7 @@ class Fix:
     @functools.cached_property
     def recipe(self) -> Recipe | None:
         """That of most linear layers under `base`, if it quantises their weights."""
-        recipes = Counter(r for site in self.linears.values() if (r := self.base.recipe_at(site)) and r.weights)
+        recipes = Counter(map(self.base.recipe_at, filter(self.base.weight_encoding, self.linears.values())))
         return max(recipes, key=recipes.__getitem__, default=None)
 
     @functools.cached_property
@@ -62,7 +62,7 @@ class Fix:
     @functools.cached_property
     def quantized(self) -> set[str]:
         """The linear layers whose weights the fix leaves quantised."""
-        return {scope for scope, site in self.linears.items() if (r := self.regime.recipe_at(site)) and r.weights}
+        return {scope for scope, site in self.linears.items() if self.regime.weight_encoding(site)}
 
     @property
     def beyond_linear_layers(self) -> list[str]:
@@ -73,9 +73,7 @@ class Fix:
     @property
     def is_plain_checkpoint(self) -> bool:
         """Whether Transformers would load it as the floats that were measured."""
-        checkpoint = self.checkpoint
-        config = checkpoint.raw_config if isinstance(checkpoint, Pretrained) else checkpoint.skeleton.raw_config
-        return not checkpoint.source.ggufs and not config.get("quantization_config")
+        return not self.checkpoint.source.ggufs and not self.checkpoint.quantization
 
     def module(self, scope: str) -> str:
         """The path of a scope's module in a model that Transformers has loaded. Empty if it has none."""
