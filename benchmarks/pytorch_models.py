@@ -2,8 +2,9 @@
 
 For each model it prints the distance from PyTorch in FP32, of outputs and of gradients, and the error of each fused
 preset beside that of really running the module in that dtype. For each language model it finds a fix for FP16,
-applies it in PyTorch, and prints the KL that was predicted beside the real one. A few positions make most of a
-paragraph's KL, so it does that for more text too, which the search has not seen. `unet` needs diffusers.
+applies it in PyTorch, and prints the KL that was predicted beside the real one. One paragraph's KL depends on how a
+few roundings fall, so it does that for more text too, which the search has not seen, and for many draws of those
+roundings. `unet` needs diffusers.
 """
 
 import copy
@@ -147,13 +148,37 @@ def errors(model, inputs, fn, params):
     return pairs
 
 
+def mean_kl(reference, logits):
+    p, q = (torch.tensor(np.asarray(x, np.float64)).log_softmax(-1) for x in (reference, logits))
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
 @torch.no_grad()
 def kl_of_fix(model, inputs, fix):
     """The module that `fix` gives, and the mean KL: without the fix, predicted with it, and really had."""
     table = pl.compare(first_output, model, **inputs, regimes=["fp16_fused", fix], logits=True)
     fixed = pl.apply_to_torch(model, fix, **inputs)
-    p, q = (each(**inputs).logits.double().log_softmax(-1) for each in (model, fixed))
-    return fixed, [*table.kl_mean[1:], float((p.exp() * (p - q)).sum(-1).mean())]
+    return fixed, [*table.kl_mean[1:], mean_kl(model(**inputs).logits, fixed(**inputs).logits.float())]
+
+
+@torch.no_grad()
+def kl_by_draw(model, inputs, fix, draws=40):
+    """The predicted KLs and the real ones, with the embeddings moved each time by less than FP16's spacing.
+
+    That hardly changes the model, but every later rounding falls anew.
+    """
+    fn, params = bridged(model, inputs)
+    predict, fixed = pl.jit(pl.autocast(fn, fix)), pl.apply_to_torch(model, fix, **inputs)
+    model, generator, pairs = copy.deepcopy(model), torch.Generator().manual_seed(0), []
+    table = model.get_input_embeddings().weight
+    name, original = next(name for name, p in model.named_parameters() if p is table), table.clone()
+    for _ in range(draws):
+        table.copy_(original * (1 + 2**-12 * torch.randn(table.shape, generator=generator)))
+        fixed.get_input_embeddings().weight.copy_(table)
+        both = predict(params | {name: table.detach().numpy()}), fixed(**inputs).logits.float()
+        reference = model(**inputs).logits
+        pairs.append([mean_kl(reference, logits) for logits in both])
+    return np.transpose(pairs)
 
 
 def main(names):
@@ -171,6 +196,8 @@ def main(names):
         for text, each in zip(["the paragraph", "other text"], inputs, strict=True):
             fixed, kl = kl_of_fix(model, each, fix)
             print("  KL on {}: {:.2e} without the fix; {:.2e} predicted, {:.2e} in PyTorch".format(text, *kl))
+        for side, kl in zip(["predicted", "in PyTorch"], kl_by_draw(model, inputs[0], fix), strict=True):
+            print(f"  {len(kl)} draws of the paragraph, {side}: mean {kl.mean():.2e}, {kl.min():.2e} to {kl.max():.2e}")
         narrow = sum(p.numel() for p in fixed.parameters() if p.itemsize == 2) / fixed.num_parameters()
         print(f"  {narrow:.1%} of the weights are in 16 bits", flush=True)
 

@@ -29,6 +29,20 @@ def test_a_fix_runs_in_pytorch_as_predicted(torch, modules):
     assert torch.equal(fixed.generate(prompt, **options), model.generate(prompt, **options))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["pythia", "flan-t5"])
+def test_the_fix_of_a_real_model_runs_in_pytorch_as_predicted(torch, name):
+    measures = importlib.import_module("benchmarks.pytorch_models")
+    model, (paragraph, unseen) = measures.LANGUAGE_MODELS[name]()
+    fix = pl.find_policy(measures.first_output, model, **paragraph, base="fp16_fused", logits=True)
+    _, (before, predicted, real) = measures.kl_of_fix(model, unseen, fix)
+    assert not before < 1
+    assert predicted / 2 < real < predicted * 2
+    # On flan-t5, PyTorch's own KL for the paragraph differs over tenfold between draws, so only a mean can be held.
+    predicted, real = measures.kl_by_draw(model, paragraph, fix).mean(axis=1)
+    assert predicted / 2 < real < predicted * 2
+
+
 def test_weights_and_activations_have_the_dtypes_of_the_rules(torch, modules):
     model, tokens, seen = modules.Tagger(gain=1000.0).eval(), torch.randint(12, (3, 5)), {}
     rules = [{"scope": "mlp.up", "format": "bf16"}, {"scope": "mlp", "format": "fp32"}]
