@@ -81,22 +81,24 @@ def fusion_canaries(fmt: Format) -> list[Canary]:
 
 
 def library_canaries(fmt: Format) -> list[Canary]:
-    """For devices whose matmul kernels may round the parts of a long sum, or take over the addition that follows."""
+    """For devices whose matmul kernels may round the parts of a long sum, or take over the operation that follows."""
     if fmt not in (BF16, FP16):
         return []
-    step, wide = fmt.epsilon, FP32.dtype
+    step = fmt.epsilon
     # However the sum is cut, the part that holds the odd term is too large to keep it in 16 bits.
     terms = full(1, fmt, (16, SIZE))
     terms[:, SIZE // 2 :], terms[:, 0] = -1, 1 + step
     diagonal = np.eye(64, dtype=fmt.dtype) * full(1 + step, fmt, (64, 64))
     operands = full(1 + step, fmt, (64, 64)), diagonal, full(-1 - 2 * step, fmt, (64, 64))
 
-    def plus_bias(a: jax.Array, b: jax.Array, bias: jax.Array) -> jax.Array:  # as `autocast` writes it
-        return (product(a, b).astype(wide) + bias.astype(wide)).astype(fmt.dtype)
+    ties = full(0, fmt, (64, 64))  # each row sums to a tie, which rounds down to 1
+    ties[:, 0], ties[:, 1] = 1, step / 2
+    summing = ties, full(1, fmt, (64, 64))
 
     return [
         Canary("matmul keeps partial sums wide", fmt, product, (terms, full(1, fmt, (SIZE, 16))), step),
-        Canary("matmul is rounded before its bias", fmt, plus_bias, operands, 0),
+        Canary("matmul is rounded before its bias", fmt, lambda a, b, bias: product(a, b) + bias, operands, 0),
+        Canary("matmul is rounded before its scale", fmt, lambda a, b: product(a, b) * 1.5, summing, 1.5),
     ]
 
 

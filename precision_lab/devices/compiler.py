@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from precision_lab.devices.canaries import Options, accelerator_canaries, elementwise_canaries, matmul_canaries
-from precision_lab.devices.contraction import FENCED, jit_with
+from precision_lab.devices.contraction import FENCED, ISOLATED, jit_with
 from precision_lab.devices.hosts import Team
 from precision_lab.devices.memory import capacity, is_exhaustion
 from precision_lab.devices.mesh import Partitioner, partitioner_for
@@ -21,7 +21,11 @@ from precision_lab.numerics.regime import Regime
 # The reshape mover counts on algsimp to tidy up after it. Left alone, it piles up hundreds of transposes.
 _EVERYWHERE = {"xla_allow_excess_precision": False, "xla_disable_hlo_passes": "algsimp,reshape-mover"}
 # The GPU's simplifier has a name of its own, and XLA ignores a name that it does not know.
-_ON_GPU = _EVERYWHERE | {"xla_disable_hlo_passes": "algsimp,reshape-mover,gpu-algebraic-simplifier"}
+# Its kernels are picked by shape and by timing, so no canary could show that a product needs no barrier.
+_ON_GPU = _EVERYWHERE | {
+    "xla_disable_hlo_passes": "algsimp,reshape-mover,gpu-algebraic-simplifier",
+    ISOLATED: "float16,bfloat16",
+}
 _CUBLAS_ALONE = {"xla_gpu_enable_triton_gemm": False}
 
 # Fastest first. The CPU's library fusions drop roundings, and left at their default they crash XLA

@@ -34,6 +34,10 @@ def fused_bias(a, b, bias):
     return jnp.matmul(*wide(a, b), precision="highest") + bias
 
 
+def fused_scale(a, b):
+    return (jnp.matmul(*wide(a, b), precision="highest") * 1.5).astype(a.dtype)
+
+
 @pytest.mark.parametrize("fmt", [FP32, BF16, FP16], ids=str)
 def test_this_device_passes_every_canary(fmt):
     options = compiler.get_backend().options
@@ -44,7 +48,7 @@ def test_this_device_passes_every_canary(fmt):
 @pytest.mark.parametrize("fmt", [BF16, FP16], ids=str)
 def test_each_accelerator_canary_catches_its_fault(fmt):
     canaries, options = [*fusion_canaries(fmt), *library_canaries(fmt)], compiler.get_backend().options
-    for canary, fault in zip(canaries, [contracted, split_sum, fused_bias], strict=True):
+    for canary, fault in zip(canaries, [contracted, split_sum, fused_bias, fused_scale], strict=True):
         assert not dataclasses.replace(canary, program=fault).run(options)["passed"], canary.name
 
 

@@ -1,4 +1,4 @@
-"""Fences between FP16 products and sums. Only a CPU with FP16 arithmetic needs them, and they are tried on any."""
+"""Fences after 16-bit products. Only some devices need them, and they are tried on any."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import precision_lab as pl
 from precision_lab.devices import compiler
-from precision_lab.devices.contraction import FENCED, jit_with
+from precision_lab.devices.contraction import FENCED, ISOLATED, jit_with
 
 X, Y, Z = np.random.default_rng(0).uniform(0.5, 2, (3, 4096)).astype(np.float16)
 TINY = (X * 2.0**-14).astype(np.float16)
@@ -76,3 +76,12 @@ def test_static_arguments_and_a_model_that_changes_pass_through(monkeypatch):
     model = nnx.BatchNorm(1, momentum=0.0, rngs=nnx.Rngs(0))
     model, found = pl.jit(step, static_argnums=1, static_argnames="name")(model, 3, x=np.ones((2, 1)), name="y")
     assert model.mean.get_value() == 3 and list(found) == ["y"]
+
+
+def test_each_narrow_matmul_of_a_gradient_gets_a_barrier():
+    def barriers(dtype):
+        gradient = jax.grad(lambda a, b: jnp.tanh(a @ b).sum(), (0, 1))
+        lowered = jit_with({ISOLATED: "float16"}, gradient).lower(*np.ones((2, 8, 8), dtype))
+        return lowered.as_text().count("optimization_barrier")
+
+    assert (barriers(np.float16), barriers(np.float32)) == (3, 0)
