@@ -30,7 +30,10 @@ Fences = Mapping[tuple[str, str], Callable[[jax.Array], jax.Array]]  # by primit
 
 def jit_with(options: Mapping[str, Any], fn: Callable[..., Any], **jit_options: Any) -> Any:
     """`jax.jit` under `options`, which may have `FENCED` and `ISOLATED`."""
-    kinds = {FENCED: (_MAY_BE_PRODUCTS, _fence), ISOLATED: (_LIBRARY_PRODUCTS, jax.lax.optimization_barrier)}
+    kinds: dict[str, Any] = {
+        FENCED: (_MAY_BE_PRODUCTS, _fence),
+        ISOLATED: (_LIBRARY_PRODUCTS, jax.lax.optimization_barrier),
+    }
     fences = {
         place: fence
         for option, (primitives, fence) in kinds.items()

@@ -55,4 +55,6 @@ def test_so_is_a_convolution(fmt):
     def layer(images, kernel, bias):
         return jnp.maximum(jax.lax.conv(images, kernel, (1, 1), "VALID", "highest") + bias, 0)
 
-    np.testing.assert_array_equal(np.float32(compiler.jit(layer)(images, kernel, bias)), np.float32(rounded + bias).clip(0))
+    np.testing.assert_array_equal(
+        np.float32(compiler.jit(layer)(images, kernel, bias)), np.float32(rounded + bias).clip(0)
+    )
