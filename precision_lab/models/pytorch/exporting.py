@@ -14,7 +14,7 @@ from torch._decomp import decomposition_table
 
 from precision_lab.errors import InputError
 from precision_lab.models.pytorch.aten import operation_for
-from precision_lab.models.pytorch.graph import Graph, Node, Ref, refusal
+from precision_lab.models.pytorch.graph import Graph, Node, Ref, reachable, refusal
 from precision_lab.models.pytorch.refusals import first_line, not_exported
 from precision_lab.models.pytorch.regions import keep_regions, refusing_absent_devices
 from precision_lab.models.pytorch.roles import with_roles
@@ -109,7 +109,9 @@ def _graph_of(program: torch.export.ExportedProgram, flat: Flat) -> Graph:
         return Ref(names.get(name, f"%{name}"))
 
     by_name = {node.name: node for node in program.graph.nodes}
-    calls = [by_name[name] for name in _needed(by_name, signature.user_outputs) if by_name[name].op == "call_function"]
+    # What the outputs are computed from, which leaves out assertions and updates of buffers.
+    needed = reachable(filter(None, map(by_name.get, signature.user_outputs)), lambda node: node.all_input_nodes)
+    calls = [node for node in program.graph.nodes if node in needed and node.op == "call_function"]
     kernels = _kernels(calls)
     nodes = tuple(_node(call, refer, kernels.get(call, "")) for call in calls)
     inputs = {refer(name).name: spec_of(by_name[name].meta["val"]) for name in signature.user_inputs}
@@ -117,15 +119,6 @@ def _graph_of(program: torch.export.ExportedProgram, flat: Flat) -> Graph:
         raise InputError(f"{type(flat.module).__name__} returns no tensor, nor a dataclass, mapping or tuple of any.")
     outputs = program.call_spec.out_spec.unflatten([name and refer(name) for name in signature.user_outputs])
     return Graph(nodes, inputs, parameters, buffers, outputs)
-
-
-def _needed(nodes: Mapping[str, torch.fx.Node], outputs: Sequence[str]) -> list[str]:
-    """Those that the outputs are computed from, which leaves out assertions and updates of buffers."""
-    needed = set(outputs)
-    for name, node in reversed(list(nodes.items())):
-        if name in needed:
-            needed.update(read.name for read in node.all_input_nodes)
-    return [name for name in nodes if name in needed]
 
 
 def _kernels(calls: Sequence[torch.fx.Node]) -> dict[torch.fx.Node, str]:

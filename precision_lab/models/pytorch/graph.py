@@ -1,9 +1,9 @@
 """An exported module as plain, hashable values, and the interpreter that runs it in JAX."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from precision_lab.errors import InputError
 from precision_lab.models.pytorch.aten import Unsupported, operation_for
 from precision_lab.numerics.dtypes import is_narrow_float
 from precision_lab.transforms.markers import own_kernel, scope
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,24 @@ def run(nodes: Iterable[Node], values: Mapping[str, Any]) -> dict[str, Any]:
 
 def fill(tree: Any, values: Mapping[str, Any]) -> Any:
     return jax.tree.map(lambda leaf: values[leaf.name] if isinstance(leaf, Ref) else leaf, tree)
+
+
+def reachable(starts: Iterable[T], step: Callable[[T], Iterable[T]]) -> set[T]:
+    """`starts`, and all that any number of steps lead to."""
+    found, waiting = set(), list(starts)
+    while waiting:
+        if (each := waiting.pop()) not in found:
+            found.add(each)
+            waiting += step(each)
+    return found
+
+
+def upstream(
+    nodes: Mapping[str, Node], names: Iterable[str], passes: Callable[[Node], bool] = lambda node: True
+) -> list[Node]:
+    """Those of `nodes` that make `names`, and so on through each that `passes`. They keep their order."""
+    found = reachable(names, lambda name: node.reads if (node := nodes.get(name)) and passes(node) else ())
+    return [node for name, node in nodes.items() if name in found]
 
 
 def refusal(node: Node, what: str, *, is_random: bool = False) -> InputError:

@@ -14,7 +14,7 @@ import torch
 from precision_lab.errors import InputError
 from precision_lab.models.pytorch.call_sites import Intercepting
 from precision_lab.models.pytorch.exporting import copy_of, export
-from precision_lab.models.pytorch.graph import Graph
+from precision_lab.models.pytorch.graph import Graph, reachable
 from precision_lab.models.pytorch.refusals import first_line
 from precision_lab.models.pytorch.tensors import as_plain, map_tensors, tensors_in, to_numpy
 
@@ -91,12 +91,8 @@ class Invocation:
         with self._running() as run, torch.enable_grad():
             for parameter in filter(torch.is_floating_point, self.module.parameters()):
                 parameter.requires_grad_()
-            waiting = [tensor.grad_fn for tensor in tensors_in(run())]
-        steps = set()
-        while waiting:
-            if (step := waiting.pop()) and step not in steps:
-                steps.add(step)
-                waiting += [earlier for earlier, _ in step.next_functions]
+            last = [tensor.grad_fn for tensor in tensors_in(run()) if tensor.grad_fn]
+        steps = reachable(last, lambda step: [earlier for earlier, _ in step.next_functions if earlier])
         return sorted({step.name() for step in steps if isinstance(step, torch.autograd.function.BackwardCFunction)})
 
     @contextlib.contextmanager

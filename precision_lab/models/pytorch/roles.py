@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from precision_lab.models.pytorch.aten import operation_for
-from precision_lab.models.pytorch.graph import Graph, Node
+from precision_lab.models.pytorch.graph import Graph, Node, upstream
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.sites import Site
 from precision_lab.transforms.markers import with_implied_role
@@ -73,15 +73,6 @@ class _Flow:
     def read_by(self, node: Node) -> list[Node]:
         return [self.nodes[name] for name in node.reads if name in self.nodes]
 
-    def upstream(self, node: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
-        """The nodes that `node` reads, and so on through each that `passes`."""
-        waiting, seen = self.read_by(node), set()
-        while waiting:
-            if (found := waiting.pop()).name not in seen:
-                seen.add(found.name)
-                yield found
-                waiting += self.read_by(found) if passes(found) else []
-
 
 def _positions(flow: _Flow, classes: Mapping[str, Sequence[str]]) -> set[str]:
     """Sines and cosines of what is neither learnt nor data, and the arithmetic of that kind in their module."""
@@ -91,7 +82,7 @@ def _positions(flow: _Flow, classes: Mapping[str, Sequence[str]]) -> set[str]:
         return not flow.sources[node.name] & (flow.parameters | flow.float_inputs * (not is_positional))
 
     waves = [node for node in flow.nodes.values() if node.kind in ("sin", "cos", "polar") and is_given(node)]
-    found = {node.name for wave in waves for node in [wave, *flow.upstream(wave, is_given)] if is_given(node)}
+    found = {node.name for node in upstream(flow.nodes, [wave.name for wave in waves], is_given) if is_given(node)}
     for node in flow.nodes.values():
         if is_given(node) and any(read.name in found and read.scope == node.scope for read in flow.read_by(node)):
             found.add(node.name)
@@ -107,7 +98,7 @@ def _scores(flow: _Flow) -> Iterator[str]:
         def leads_on(node: Node, scope: str = softmax.scope) -> bool:
             return node.scope == scope and not node.is_product
 
-        before = [node for node in flow.upstream(softmax, leads_on) if node.scope == softmax.scope]
+        before = [node for node in upstream(flow.nodes, softmax.reads, leads_on) if node.scope == softmax.scope]
         products = sum(flow.bit[node.name] for node in before if node.kind in ("matmul", "bmm", "baddbmm"))
         arithmetic = [node for node in before if node.kind in ("matmul", "bmm", "baddbmm", "mul", "div", "add")]
         yield from (node.name for node in arithmetic if flow.sources[node.name] & products)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from precision_lab.errors import InputError
 from precision_lab.models.pytorch.causal.roles import with_language_roles
-from precision_lab.models.pytorch.graph import Graph, Node, Ref, fill, run
+from precision_lab.models.pytorch.graph import Graph, Node, Ref, fill, run, upstream
 from precision_lab.models.staged import Stream, Weights
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.sites import Site, join_scopes
@@ -108,7 +108,7 @@ def cut(graph: Graph, blocks: Collection[str], constants: Mapping[str, tuple[Has
     width = next(node.result.shape[-1] for node in nodes if node.name in of_tokens & of_weights)
 
     data = [node for node in nodes[: nodes.index(product)] if node.name in of_tokens and node.name in of_weights]
-    shared = [node for node in nodes if node.name not in of_tokens or node.name not in of_weights]
+    shared = {node.name: node for node in nodes if node.name not in of_tokens or node.name not in of_weights}
     runs = list(_runs(data, blocks))
     trunk = _common_module(".".join(block.split(".")[:-2]) for block, _ in runs if block)
     made = {node.name: node for node in data}
@@ -119,7 +119,7 @@ def cut(graph: Graph, blocks: Collection[str], constants: Mapping[str, tuple[Has
     takes: list[Node] = []
     for i, (block, own) in enumerate(runs):
         gives = _hidden_first([node for node in [*takes, *own] if last_read.get(node.name, -1) > i], batch, width)
-        needed = [*_ancestors(shared, {name for node in own for name in node.reads}), *own]
+        needed = [*upstream(shared, {name for node in own for name in node.reads}), *own]
         needed = list(_unpadding(needed, made, batch, width, None if i else gives[0].name))
         module = block or _common_module(node.scope for node in own if weights.intersection(node.reads))
         parts.append(_part(needed, takes, gives, module, trunk, weights, constants))
@@ -254,14 +254,6 @@ def _descendants(nodes: Sequence[Node], roots: Collection[str]) -> set[str]:
         if not found.isdisjoint(node.reads):
             found.add(node.name)
     return found
-
-
-def _ancestors(nodes: Sequence[Node], names: set[str]) -> list[Node]:
-    """Those of `nodes` that make any of `names`, directly or not."""
-    for node in reversed(nodes):
-        if node.name in names:
-            names.update(node.reads)
-    return [node for node in nodes if node.name in names]
 
 
 def _batch_axis(shape: tuple[int, ...], batch: tuple[int, ...]) -> int | None:

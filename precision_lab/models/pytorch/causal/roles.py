@@ -3,10 +3,10 @@
 A recipe goes to the experts however their product is spelt, and to neither a router nor a state-space convolution.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from precision_lab.models.pytorch.graph import Node, Ref
+from precision_lab.models.pytorch.graph import Node, Ref, upstream
 
 _GROUPED = ("_grouped_mm.default", "transformers.grouped_mm_fallback.default")
 
@@ -23,7 +23,7 @@ def with_language_roles(nodes: Sequence[Node], of_tokens: Collection[str], of_we
     routing: set[str] = set()
     for node in nodes:
         if node.op in _GROUPED or node.kind == "topk":
-            steps = list(_back_to_products(node.reads[-1], made))
+            steps = upstream(made, node.reads[-1:], lambda step: not step.is_product)
             products = [step for step in steps if step.is_product]
             if products and all(map(is_linear, products)):  # and not an index of keys, whose scores are attention's
                 routing.update(step.name for step in [node, *steps] if not _is_expert(step))
@@ -37,15 +37,6 @@ def with_language_roles(nodes: Sequence[Node], of_tokens: Collection[str], of_we
 
 def _is_expert(node: Node) -> bool:
     return node.op in _GROUPED or "experts" in node.scope.split(".")
-
-
-def _back_to_products(name: str, made: Mapping[str, Node]) -> Iterator[Node]:
-    waiting, seen = [name], set()
-    while waiting:
-        if (node := made.get(waiting.pop())) and node.name not in seen:
-            seen.add(node.name)
-            yield node
-            waiting += [] if node.is_product else node.reads
 
 
 def _as_stored(node: Node, made: Mapping[str, Node]) -> Node:
