@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from precision_lab.errors import InputError
-from precision_lab.models.pytorch.aten import operation_for
 from precision_lab.models.pytorch.call_sites import Intercepting, annotating
 from precision_lab.models.pytorch.exporting import copy_of
 from precision_lab.models.pytorch.graph import Graph, Node
@@ -95,7 +94,7 @@ def _governed(graph: Graph) -> list[Node]:
         if floats & set(node.reads) or node.roles == ("positions",):
             is_inexact = isinstance(node.result, tuple) or is_float(node.result)
             floats |= {node.name} if is_inexact else set()
-            nodes += [node] * (is_inexact and not operation_for(node.op).only_moves)  # type: ignore[union-attr]
+            nodes += [node] * (is_inexact and not node.operation.only_moves)
     return nodes
 
 

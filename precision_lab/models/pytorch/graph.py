@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from precision_lab.errors import InputError
-from precision_lab.models.pytorch.aten import Unsupported, operation_for
+from precision_lab.models.pytorch.aten import Operation, Unsupported, operation_for
 from precision_lab.numerics.dtypes import is_narrow_float
 from precision_lab.transforms.markers import own_kernel, scope
 
@@ -48,8 +48,14 @@ class Node:
         return self.op.partition(".")[0]
 
     @property
+    def operation(self) -> Operation:
+        if not (operation := operation_for(self.op)):
+            raise refusal(self, f"aten.{self.op}")
+        return operation
+
+    @property
     def is_product(self) -> bool:
-        return bool((operation := operation_for(self.op)) and operation.is_product)
+        return any("matmul" in roles for roles in self.operation.steps)
 
     @property
     def place(self) -> str:
@@ -109,8 +115,7 @@ def refusal(node: Node, what: str, *, is_random: bool = False) -> InputError:
 
 
 def _evaluate(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not (operation := operation_for(node.op)):
-        raise refusal(node, f"aten.{node.op}")
+    operation = node.operation
     # PyTorch takes a scalar operand in FP32. And a role alone would make one kernel of all the nodes that have it.
     is_kernel = operation.is_kernel or node.kernel or (operation.takes_scalars and float in map(type, args))
     is_marked = (is_kernel or node.roles) and not operation.has_kernels

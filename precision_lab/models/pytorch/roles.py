@@ -4,7 +4,6 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from precision_lab.models.pytorch.aten import operation_for
 from precision_lab.models.pytorch.graph import Graph, Node, upstream
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.sites import Site
@@ -27,9 +26,9 @@ def with_roles(graph: Graph, classes: Mapping[str, Sequence[str]], heads: Sequen
     def roles(node: Node) -> tuple[str, ...]:
         if node.name in positions:
             return ("positions",)
-        names, operation = classes.get(node.scope, ()), operation_for(node.op)
+        names = classes.get(node.scope, ())
         found = [role for role, pattern in _BY_CLASS.items() if any(map(pattern.fullmatch, names))]
-        found += [*node.roles, *([operation.role] if operation and operation.role else [])]
+        found += [*node.roles, *filter(None, [node.operation.role])]
         found += ["head"] * (node.scope in heads)
         found += ["scores"] * (node.name in scores) + ["residual"] * _is_residual(flow, node)
         return tuple(dict.fromkeys(found))
@@ -42,11 +41,10 @@ def sites_of(graph: Graph) -> dict[str, list[Site]]:
     values = {**graph.inputs, **graph.parameters, **graph.buffers, **{node.name: node.result for node in graph.nodes}}
 
     def sites(node: Node) -> Iterator[Site]:
-        own, operation = with_implied_role(Site(node.scope, node.roles[::-1])), operation_for(node.op)
-        assert operation, "export refuses any other"
-        for roles in operation.steps:
+        own, steps = with_implied_role(Site(node.scope, node.roles[::-1])), node.operation.steps
+        for roles in steps:
             if roles == ("matmul",):
-                has_batch = len(operation.steps) > 1 or all(values[name].ndim > 2 for name in node.reads[-2:])
+                has_batch = len(steps) > 1 or all(values[name].ndim > 2 for name in node.reads[-2:])
                 yield own.of_product(has_batch=has_batch)
             else:
                 yield Site(node.scope, (*own.roles, *roles))

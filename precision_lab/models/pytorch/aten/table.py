@@ -27,10 +27,6 @@ class Operation:
     only_moves: bool = False
     steps: tuple[tuple[str, ...], ...] = ((),)  # the roles that each of its steps has, beyond `role`
 
-    @property
-    def is_product(self) -> bool:
-        return any("matmul" in roles for roles in self.steps)
-
 
 _TABLE: dict[str, Operation] = {}
 
