@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -52,6 +52,12 @@ def project(x: jax.Array, weight: jax.Array) -> jax.Array:
     return jax.lax.dot_general(x, weight, (((x.ndim - 1,), (1,)), ((), ())))
 
 
+def normalised(x: jax.Array, axes: Sequence[int], eps: float, *, centred: bool) -> jax.Array:
+    """`x` over its root mean square along `axes`. To be `centred`, it first has its mean taken off."""
+    x = x - jnp.mean(x, tuple(axes), keepdims=True) if centred else x
+    return x * jax.lax.rsqrt(jnp.mean(jnp.square(x), tuple(axes), keepdims=True) + eps)
+
+
 class Linear(nnx.Module):
     def __init__(self, name: str, inputs: int, outputs: int, *, bias: bool = False) -> None:
         self.name = name
@@ -74,11 +80,8 @@ class Norm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         with scope(self.name, role="norm"):
-            if self.kind == "layer":
-                x -= jnp.mean(x, axis=-1, keepdims=True)
-            mean_square = jnp.mean(jnp.square(x), axis=-1, keepdims=True)
-            gain = self.weight.get_value()
-            y = x * jax.lax.rsqrt(mean_square + self.eps) * (1 + gain if self.kind == "rms_plus_one" else gain)
+            x, gain = normalised(x, [-1], self.eps, centred=self.kind == "layer"), self.weight.get_value()
+            y = x * (1 + gain if self.kind == "rms_plus_one" else gain)
             return y if self.bias is None else y + self.bias.get_value()
 
 

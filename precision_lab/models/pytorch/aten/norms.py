@@ -1,12 +1,11 @@
 """Normalisation layers, in the order of `layers.Norm`."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, lax
 
+from precision_lab.models.layers import normalised
 from precision_lab.models.pytorch.aten.table import aten
 from precision_lab.numerics.formats import FP32
 
@@ -15,17 +14,18 @@ norm = functools.partial(aten, role="norm", is_kernel=True)
 
 @norm("layer_norm")
 def layer_norm(x: Array, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *options: Any) -> Array:
-    return _affine(_standardised(x, range(-len(shape), 0), eps), weight, bias)
+    return _affine(normalised(x, range(-len(shape), 0), eps, centred=True), weight, bias)
 
 
 @norm("rms_norm")
 def rms_norm(x: Array, shape: Any, weight: Any = None, eps: float | None = None) -> Array:
-    return _affine(_scaled(x, range(-len(shape), 0), FP32.epsilon if eps is None else eps), weight, None)
+    y = normalised(x, range(-len(shape), 0), FP32.epsilon if eps is None else eps, centred=False)
+    return _affine(y, weight, None)
 
 
 @norm("group_norm")
 def group_norm(x: Array, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *options: Any) -> Array:
-    y = _standardised(x.reshape(len(x), groups, -1), [2], eps).reshape(x.shape)
+    y = normalised(x.reshape(len(x), groups, -1), [2], eps, centred=True).reshape(x.shape)
     return _affine(y, *_by_channel(x, weight, bias))
 
 
@@ -37,21 +37,14 @@ def batch_norm(x: Array, weight: Any, bias: Any, mean: Array, var: Array, moment
 
 @norm("_native_batch_norm_legit.no_stats")
 def batch_norm_by_batch(x: Array, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
-    return _affine(_standardised(x, [0, *range(2, x.ndim)], eps), *_by_channel(x, weight, bias)), None, None
+    y = normalised(x, [0, *range(2, x.ndim)], eps, centred=True)
+    return _affine(y, *_by_channel(x, weight, bias)), None, None
 
 
 @norm("_native_batch_norm_legit_functional")
 def batch_norm_in_training(x: Array, weight: Any, bias: Any, mean: Array, var: Array, *options: Any) -> Any:
     """The running statistics are the module's state, which the bridge never updates."""
     return *batch_norm_by_batch(x, weight, bias, *options), None, None
-
-
-def _scaled(x: Array, axes: Sequence[int], eps: float) -> Array:
-    return x * lax.rsqrt(jnp.mean(jnp.square(x), tuple(axes), keepdims=True) + eps)
-
-
-def _standardised(x: Array, axes: Sequence[int], eps: float) -> Array:
-    return _scaled(x - jnp.mean(x, tuple(axes), keepdims=True), axes, eps)
 
 
 def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
