@@ -63,8 +63,6 @@ def _text(raw: dict[str, Any]) -> DecoderConfig:
         norm="rms_plus_one",
         qk_norm=True,
         post_norms=True,
-        qkv_bias=keys.attention_bias,
-        out_bias=keys.attention_bias,
         embed_scale=math.sqrt(keys.hidden_size),
         score_scales=(keys.query_pre_attn_scalar**-0.5,) * keys.num_hidden_layers,
         logit_cap=keys.final_logit_softcapping,

@@ -1,5 +1,6 @@
 """Llama, and the families that are laid out like it: Mistral, Ministral, Qwen2 and Qwen3."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import pydantic
@@ -9,7 +10,7 @@ from precision_lab.errors import InputError
 from precision_lab.models.config import DecoderConfig
 from precision_lab.models.families.base import Depth, Family, activation, ignore, read_rope
 from precision_lab.models.rope import Rope
-from precision_lab.records import validate
+from precision_lab.records import ModelT, validate
 
 BY_LAYER_KEYS = ("max_window_layers", "layer_types")
 MISTRAL_UNREAD = ("attention_bias", "mlp_bias", "use_sliding_window", "max_window_layers")
@@ -61,6 +62,9 @@ class LlamaKeys(pydantic.BaseModel):
             norm_eps=self.rms_norm_eps,
             activation=activation("hidden_act", self.hidden_act),
             tied=self.tie_word_embeddings,
+            qkv_bias=self.attention_bias,
+            out_bias=self.attention_bias,
+            mlp_bias=self.mlp_bias,
             **features,
         )
 
@@ -79,19 +83,18 @@ class LlamaKeys(pydantic.BaseModel):
 
 
 def without(raw: dict[str, Any], *keys: str) -> dict[str, Any]:
-    """A key that a family does not read may hold anything."""
+    """A key that a family does not read may hold anything. Once it is left out, its default holds."""
     return {key: value for key, value in raw.items() if key not in keys}
 
 
-def _qwen_keys(raw: dict[str, Any]) -> LlamaKeys:
+def qwen_keys(schema: type[ModelT], raw: dict[str, Any]) -> ModelT:
     unused = {} if raw.get("use_sliding_window") else {"sliding_window": None}
-    return validate(LlamaKeys, _QWEN | without(raw, "mlp_bias") | unused)
+    return validate(schema, _QWEN | without(raw, "mlp_bias") | unused)
 
 
 def _llama(raw: dict[str, Any]) -> DecoderConfig:
     keys = validate(LlamaKeys, without(raw, "sliding_window", "use_sliding_window", *BY_LAYER_KEYS))
-    bias = keys.attention_bias
-    return keys.to_decoder(raw, [None] * keys.num_hidden_layers, qkv_bias=bias, out_bias=bias, mlp_bias=keys.mlp_bias)
+    return keys.to_decoder(raw, [None] * keys.num_hidden_layers)
 
 
 def _mistral(raw: dict[str, Any]) -> DecoderConfig:
@@ -101,16 +104,13 @@ def _mistral(raw: dict[str, Any]) -> DecoderConfig:
 
 
 def _qwen2(raw: dict[str, Any]) -> DecoderConfig:
-    keys = _qwen_keys(without(raw, "attention_bias"))
-    return keys.to_decoder(raw, keys.sliding_windows(keys.max_window_layers), qkv_bias=True)
+    keys = qwen_keys(LlamaKeys, without(raw, "attention_bias"))
+    return replace(keys.to_decoder(raw, keys.sliding_windows(keys.max_window_layers)), qkv_bias=True)
 
 
 def _qwen3(raw: dict[str, Any]) -> DecoderConfig:
-    keys = _qwen_keys({"head_dim": 128} | raw)
-    bias = keys.attention_bias
-    return keys.to_decoder(
-        raw, keys.sliding_windows(keys.max_window_layers), qkv_bias=bias, out_bias=bias, qk_norm=True
-    )
+    keys = qwen_keys(LlamaKeys, {"head_dim": 128} | raw)
+    return keys.to_decoder(raw, keys.sliding_windows(keys.max_window_layers), qk_norm=True)
 
 
 def llama_config(*, vocabulary: int, width: int, layers: int, heads: int, seq_len: int) -> dict[str, Any]:

@@ -10,8 +10,7 @@ from precision_lab.models.families import llama
 from precision_lab.models.families.base import Family, ignore, with_aliases
 from precision_lab.records import validate
 
-_QWEN3 = {"vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24}
-_QWEN3 |= {"num_key_value_heads": 4, "max_position_embeddings": 32_768}
+_QWEN3 = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4}
 _MIXTRAL = llama.MISTRAL_DEFAULTS | {"rms_norm_eps": 1e-5, "sliding_window": None}
 
 
@@ -33,16 +32,15 @@ class _MixtralKeys(llama.LlamaKeys):
 
 def _qwen3(raw: dict[str, Any]) -> DecoderConfig:
     ignore(raw, "layer_types")
-    own = llama.without(with_aliases(raw, num_local_experts="num_experts"), "mlp_bias", *llama.BY_LAYER_KEYS)
-    keys = validate(_Qwen3Keys, _QWEN3 | own | ({} if raw.get("use_sliding_window") else {"sliding_window": None}))
-    step, bias = keys.decoder_sparse_step, keys.attention_bias
+    own = llama.without(with_aliases(raw, num_local_experts="num_experts"), *llama.BY_LAYER_KEYS)
+    keys = llama.qwen_keys(_Qwen3Keys, _QWEN3 | own)
+    step = keys.decoder_sparse_step
     sparse = frozenset(range(step - 1, keys.num_hidden_layers, step)) - set(keys.mlp_only_layers or ())
     mixture = Mixture(
         keys.num_experts, keys.num_experts_per_tok, keys.moe_intermediate_size, keys.norm_topk_prob, sparse
     )
-    features = {"qkv_bias": bias, "out_bias": bias, "qk_norm": True}
     return keys.to_decoder(
-        raw, keys.sliding_windows(0), mixture=_checked(mixture) if keys.num_experts else None, **features
+        raw, keys.sliding_windows(0), mixture=_checked(mixture) if keys.num_experts else None, qk_norm=True
     )
 
 
