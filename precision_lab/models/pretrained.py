@@ -49,7 +49,8 @@ class Blueprint:
     model: Decoder
 
     def module_name(self, scope: str) -> str | None:
-        return module_name(self.family, scope)
+        """The checkpoint's own name for a scope, where it has one."""
+        return in_layer_of(scope, self.family.modules)
 
     def name_once_loaded(self, scope: str) -> str | None:
         """The path of a scope's module in Transformers, which renames some as it loads a checkpoint."""
@@ -142,14 +143,9 @@ def open_pretrained(name: str) -> Pretrained:
     return open_weights(open_config(name))
 
 
-def module_name(family: Family, scope: str) -> str | None:
-    """The checkpoint's own name for a scope, where it has one."""
-    return in_layer_of(scope, family.modules)
-
-
 def tensor_name(family: Family, path: str) -> str:
     scope, _, leaf = path.rpartition(".")
-    return f"{module_name(family, scope)}.{leaf}"
+    return f"{in_layer_of(scope, family.modules)}.{leaf}"
 
 
 def packing_of(family: Family, path: str) -> Packing:

@@ -32,29 +32,25 @@ class Stored(NamedTuple):
     activation_scales: dict[str, Tensor]  # the KV cache's too
     settings: dict[str, Any]
 
-    def check_runnable(self, model: str) -> None:
-        """That the decoded weights, in the model's own layers, stand for the whole checkpoint."""
-        with _naming(model):
-            check_settings(self.settings)
-        quantized = [weight for weight in self.weights.values() if isinstance(weight, Quantized)]
-        if unused := self.weight_scales.keys() - {part.name for weight in quantized for part in weight.companions}:
-            raise InputError(
-                f"{model} holds {min(unused)}, which scales no weight in a format that is implemented. "
-                "Save the model compressed in one that is, or without its scales."
-            )
-        if not quantized and (method := self.settings.get("quant_method")) in _ALWAYS_PACKED:
-            raise InputError(
-                f"{model}: its quantization_config says {method}, but no weight is stored so. "
-                "If the weights were dequantised, remove that key."
-            )
-
 
 def open_runnable(source: Source, raw_config: dict[str, Any]) -> Stored:
-    """A Transformers checkpoint's tensors, if they stand for the model that its config describes."""
+    """A Transformers checkpoint's tensors, if its decoded weights in the model's own layers stand for all of it."""
     if (named := raw_config.get("transformers_weights")) and named not in (SINGLE, INDEX):
         raise InputError(f"{source.name}: transformers_weights is not implemented. Rename {named} to {SINGLE}.")
     stored = decode(list_tensors(source), raw_config, source)
-    stored.check_runnable(source.name)
+    with _naming(source.name):
+        check_settings(stored.settings)
+    quantized = [weight for weight in stored.weights.values() if isinstance(weight, Quantized)]
+    if unused := stored.weight_scales.keys() - {part.name for weight in quantized for part in weight.companions}:
+        raise InputError(
+            f"{source.name} holds {min(unused)}, which scales no weight in a format that is implemented. "
+            "Save the model compressed in one that is, or without its scales."
+        )
+    if not quantized and (method := stored.settings.get("quant_method")) in _ALWAYS_PACKED:
+        raise InputError(
+            f"{source.name}: its quantization_config says {method}, but no weight is stored so. "
+            "If the weights were dequantised, remove that key."
+        )
     return stored
 
 

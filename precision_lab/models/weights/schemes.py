@@ -1,7 +1,6 @@
 """What a checkpoint's settings ask of activations and of the KV cache, in each maker's words."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -72,9 +71,8 @@ class Schemes:
                 f"{'activation' if settings.get('activation') else 'output_activations'} is not implemented."
             )
 
-    def of_input(self, names: Iterable[str], *, is_quantized: bool) -> Scheme | None:
+    def of_input(self, names: list[str], *, is_quantized: bool) -> Scheme | None:
         """For the linear layer that goes by these `names`."""
-        names = list(names)
         if self.method == "compressed-tensors":
             return self._of_compressed(names, is_quantized)
         if not is_quantized:

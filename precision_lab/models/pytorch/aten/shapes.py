@@ -20,8 +20,9 @@ move("detach")(lax.stop_gradient)
 move("permute")(jnp.transpose)
 move("flip")(jnp.flip)
 move("repeat")(jnp.tile)
-aten("tril")(lambda x, diagonal=0: jnp.tril(x, diagonal))
-aten("triu")(lambda x, diagonal=0: jnp.triu(x, diagonal))
+move("diagonal")(jnp.diagonal)
+aten("tril")(jnp.tril)
+aten("triu")(jnp.triu)
 
 
 @move("alias clone _to_copy lift_fresh_copy")
@@ -54,11 +55,6 @@ def slice_(x: Array, dim: int = 0, start: int | None = None, end: int | None = N
 @move("select")
 def select(x: Array, dim: int, index: int) -> Array:
     return lax.index_in_dim(x, index, dim % x.ndim, keepdims=False)
-
-
-@move("diagonal")
-def diagonal(x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
-    return jnp.diagonal(x, offset, dim1, dim2)
 
 
 @move("split_with_sizes")
