@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import gguf
 import numpy as np
 
-from precision_lab.models.weights.experts import aligned_array
-from precision_lab.models.weights.tensors import Decoded, Tensor
+from precision_lab.models.weights.tensors import Decoded, Tensor, aligned_array
 
 _RUN = 2**17  # values that are decoded at a time, so that the temporaries stay in the processor's cache
 

@@ -1,7 +1,7 @@
 """From a GGUF file's metadata to the `config.json` of the model that llama.cpp runs from it."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +12,7 @@ from precision_lab.errors import InputError
 from precision_lab.models.families.base import Depth, head_size
 from precision_lab.models.gguf.container import Contents
 from precision_lab.models.rope import Rope
-from precision_lab.models.weights.tensors import Tensor
+from precision_lab.models.weights.tensors import Tensor, Tensors
 from precision_lab.records import validate
 
 log = logging.getLogger(__name__)
@@ -24,8 +24,6 @@ _GEMMA_27B_LAYERS = 62  # by which llama.cpp knows the one size whose scores are
 # Keys that change nothing, whatever they hold; and keys that change nothing while they hold these values, or zero.
 _INERT = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned")
 _NEUTRAL = {"rope.scaling.attn_factor": 1, "rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1}
-
-Tensors = Mapping[str, Tensor]
 
 
 class _Keys(pydantic.BaseModel, allow_inf_nan=False):

@@ -10,8 +10,8 @@ import pydantic
 from pydantic import PositiveInt
 
 from precision_lab.errors import InputError
-from precision_lab.models.weights.codes import Quantized, Tensors, as_floats, check_fit, companion, rescale, unpack
-from precision_lab.models.weights.tensors import Tensor
+from precision_lab.models.weights.codes import Quantized, as_floats, check_fit, companion, rescale, unpack
+from precision_lab.models.weights.tensors import Tensor, Tensors
 
 _STATE = ".quant_state.bitsandbytes__"
 

@@ -2,18 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
 from precision_lab.errors import InputError
-from precision_lab.models.weights.experts import aligned_array
-from precision_lab.models.weights.tensors import FLOATS, Decoded, Tensor
+from precision_lab.models.weights.tensors import FLOATS, Decoded, Tensor, Tensors, aligned_array
 from precision_lab.numerics.formats import FP32
-
-Tensors = Mapping[str, Tensor]
 
 _IN_CACHE = 2**15
 

@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 
 from precision_lab.errors import InputError
-from precision_lab.models.weights.tensors import DTYPES, Decoded, Tensor
+from precision_lab.models.weights.tensors import DTYPES, Decoded, Tensor, aligned_array
 
 _EVERY = ".experts.*."
 _NUMBERED = re.compile(r"\.experts\.(0|[1-9]\d*)\.")
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # joined along their outputs
-_ALIGNMENT = 64  # bytes. JAX on a CPU takes an array that starts at such an address without copying it
 
 
 @dataclass(frozen=True)
@@ -121,9 +120,3 @@ def _stack(name: str, by_number: Mapping[int, Tensor], model: str) -> Stack:
             raise InputError(f"{model}: {each.name} has shape {each.shape}, but {first.name} has {first.shape}.")
     shape, size = (len(experts), *first.shape), sum(each.bytes for each in experts)
     return Stack(name, first.path, first.dtype, shape, first.offset, size, experts)
-
-
-def aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -6,17 +6,8 @@ from typing import Any
 import numpy as np
 
 from precision_lab.errors import InputError
-from precision_lab.models.weights.codes import (
-    Quantized,
-    Tensors,
-    check_fit,
-    companion,
-    read_groups,
-    rescale,
-    unpack,
-)
-from precision_lab.models.weights.experts import aligned_array
-from precision_lab.models.weights.tensors import Tensor
+from precision_lab.models.weights.codes import Quantized, check_fit, companion, read_groups, rescale, unpack
+from precision_lab.models.weights.tensors import Tensor, Tensors, aligned_array
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # which of eight outputs each nibble of a word holds
 

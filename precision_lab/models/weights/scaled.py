@@ -10,7 +10,6 @@ import numpy as np
 from precision_lab.errors import InputError
 from precision_lab.models.weights.codes import (
     Quantized,
-    Tensors,
     as_floats,
     check_fit,
     companion,
@@ -21,7 +20,7 @@ from precision_lab.models.weights.codes import (
 )
 from precision_lab.models.weights.coverage import Coverage, stated_blocks
 from precision_lab.models.weights.settings import weight_settings
-from precision_lab.models.weights.tensors import FLOATS, Tensor
+from precision_lab.models.weights.tensors import FLOATS, Tensor, Tensors
 from precision_lab.numerics.formats import E2M1
 
 # What stands in place of `weight` in the name of its scale. Each is multiplied, even the one called `inv`.

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import ClassVar
@@ -30,6 +30,7 @@ _READABLE: dict[str, np.dtype] = FLOATS | {name: np.dtype(code) for name, code i
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_ALIGNMENT = 64  # bytes. JAX on a CPU takes an array that starts at such an address without copying it
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,15 @@ class Decoded(Tensor):
     def chunks(self, size: int = 2**21) -> Iterator[np.ndarray]:
         rows = max(1, size // math.prod(self.shape[1:]))
         return (self.read(i, min(i + rows, self.shape[0])).ravel() for i in range(0, self.shape[0], rows))
+
+
+Tensors = Mapping[str, Tensor]
+
+
+def aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = int(np.prod(shape)) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def are_equal(first: Tensor, second: Tensor) -> bool:
