@@ -37,4 +37,4 @@ def run(config: Config, context: Context) -> Outcome:
         identity=inputs.identity_with(**text),
         export=exporter(pretrained.raw_config, inputs.tokenizer, companion_files(pretrained.source)),
     )
-    return run_trials(problem, config.trials, context)
+    return run_trials(problem, config, context)

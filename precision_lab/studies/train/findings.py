@@ -11,7 +11,7 @@ from precision_lab.report.numbers import percent, power, scientific
 from precision_lab.report.tables import Cells, by_column
 from precision_lab.runs.verdicts import verdicts_of
 from precision_lab.studies.commands import next_step
-from precision_lab.studies.train.keys import Trials
+from precision_lab.studies.train.keys import TrainingConfig
 
 NOTABLE = 0.05  # a share of lost gradients or updates that is worth a sentence
 
@@ -46,21 +46,21 @@ def findings(tables: Mapping[str, pd.DataFrame]) -> list[str]:
     return sentences
 
 
-def next_steps(tables: Mapping[str, pd.DataFrame], trials: Trials, rerun: str) -> list[str]:
+def next_steps(tables: Mapping[str, pd.DataFrame], config: TrainingConfig, rerun: str) -> list[str]:
     """`rerun` is the file that holds this run's keys."""
     verdicts = verdicts_of(tables)
     if "fp32" in verdicts:
-        slower = float(f"{trials.hyperparameters.learning_rate / 10:.3g}")
+        slower = float(f"{config.learning_rate / 10:.3g}")
         return [next_step("find a learning rate at which fp32 itself trains", rerun, learning_rate=slower)]
-    faulty = [regime for regime in trials.regimes if verdicts.get(regime.name) in ("worse", "failed")]
-    tried = {regime.name for regime in trials.regimes}
+    faulty = [regime for regime in config.regimes if verdicts.get(regime.name) in ("worse", "failed")]
+    tried = {regime.name for regime in config.regimes}
     remedies = [next((name for name in _remedies(regime) if name not in tried), None) for regime in faulty]
     if untried := list(dict.fromkeys(filter(None, remedies))):
         return [next_step("try regimes that keep more in FP32, or scale the loss", rerun, regimes=untried)]
-    if unknown := [regime for regime in trials.regimes if verdicts.get(regime.name) == "unknown"]:
-        seeds = range(2 * len(trials.seeds) + 1)
+    if unknown := [regime for regime in config.regimes if verdicts.get(regime.name) == "unknown"]:
+        seeds = range(2 * len(config.seeds) + 1)
         return [next_step("add seeds", rerun, regimes=unknown, seeds=list(seeds))]
-    return [next_step("see whether it holds for longer", rerun, steps=4 * trials.hyperparameters.steps)]
+    return [next_step("see whether it holds for longer", rerun, steps=4 * config.steps)]
 
 
 def notes(tables: Mapping[str, pd.DataFrame]) -> list[str]:

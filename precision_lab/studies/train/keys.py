@@ -1,12 +1,10 @@
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, PlainSerializer, PlainValidator
 
 from precision_lab.analysis.budgets import LOSS_TOLERANCE
 from precision_lab.errors import InputError
-from precision_lab.numerics.regime import Regime
 from precision_lab.records import Count, Lowered
 from precision_lab.studies.keys import Distinct, ListOf, Location, RegimesConfig, SpreadConfig, TextKeys, check_heads
 from precision_lab.training.hyperparameters import Hyperparameters
@@ -32,18 +30,6 @@ def name_task(task: Any) -> str | None:
     return task if isinstance(task, str | None) else OBJECT
 
 
-class Trials(NamedTuple):
-    """One for each regime and seed."""
-
-    regimes: Sequence[Regime]
-    seeds: Sequence[int]
-    hyperparameters: Hyperparameters
-    stats_every: int | None
-    checkpoint_every: int
-    tolerance: float
-    fail_on: str | None
-
-
 class TrainingConfig(TextKeys, Hyperparameters, RegimesConfig, SpreadConfig):
     tolerance: float = Field(
         LOSS_TOLERANCE, ge=0, lt=1, description="A difference under this share of fp32's held-out loss is negligible"
@@ -67,13 +53,6 @@ class TrainingConfig(TextKeys, Hyperparameters, RegimesConfig, SpreadConfig):
     text: Location = Field(
         "bundled:pydoc", description="A text, CSV, TSV, JSON or Parquet file, or a folder; by default Python's manual"
     )
-
-    @property
-    def trials(self) -> Trials:
-        own = Hyperparameters(**{key: getattr(self, key) for key in Hyperparameters.model_fields})
-        return Trials(
-            self.regimes, self.seeds, own, self.stats_every, self.checkpoint_every, self.tolerance, self.fail_on
-        )
 
 
 class Config(TrainingConfig):

@@ -25,13 +25,13 @@ from precision_lab.training.tasks import Problem, find_task, task_problem
 def run(config: Config, context: Context) -> Outcome:
     if config.task:
         problem = task_problem(find_task(config.task), str(name_task(config.task)), config.microbatch_size)
-        return run_trials(problem, config.trials, context)
+        return run_trials(problem, config, context)
     sizes = {"width": config.width, "layers": config.layers, "heads": config.heads, "seq_len": config.seq_len}
     tokenizer = open_tokenizer(config.tokenizer, config.text_spec, config.vocabulary)
     problem = from_scratch(
         config.text_spec, tokenizer, sizes, config.eval_tokens, config.microbatch_size, context.backend
     )
-    return run_trials(problem, config.trials, context, "Lower width, layers or vocabulary")
+    return run_trials(problem, config, context, "Lower width, layers or vocabulary")
 
 
 def from_scratch(

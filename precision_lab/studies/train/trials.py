@@ -16,8 +16,7 @@ from precision_lab.runs.store import CHECKPOINTS, CONFIG, as_file_name
 from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.base import Context, Outcome, agree_on_inputs
 from precision_lab.studies.train.findings import display, findings, next_steps, notes
-from precision_lab.studies.train.keys import OBJECT, Trials
-from precision_lab.training.hyperparameters import Hyperparameters
+from precision_lab.studies.train.keys import OBJECT, TrainingConfig
 from precision_lab.training.loop import Trainer
 from precision_lab.training.tasks import Problem
 
@@ -40,27 +39,29 @@ def split_text(
     return train, held_out, describe_windows(windows, name) | counts
 
 
-def run_trials(problem: Problem, trials: Trials, context: Context, smaller: str = "Take a smaller model") -> Outcome:
+def run_trials(
+    problem: Problem, config: TrainingConfig, context: Context, smaller: str = "Take a smaller model"
+) -> Outcome:
     """`smaller` is the way out where memory is short."""
-    _check_room(problem, trials.hyperparameters, context.backend, smaller, measured=trials.stats_every is not None)
-    trainer = Trainer(problem, trials.hyperparameters, context.backend, trials.stats_every)
-    for regime in trials.regimes:
+    _check_room(problem, config, context.backend, smaller)
+    trainer = Trainer(problem, config, context.backend, config.stats_every)
+    for regime in config.regimes:
         regime.check_rules(problem.sites)
-    if len({as_file_name(regime.name).lower() for regime in trials.regimes}) < len(trials.regimes):
+    if len({as_file_name(regime.name).lower() for regime in config.regimes}) < len(config.regimes):
         raise InputError("Two regimes have names so alike that they would share a folder. Rename one.")
     _pin(problem.identity, context)
 
-    total = len(trials.regimes) * len(trials.seeds) * trials.hyperparameters.steps
+    total = len(config.regimes) * len(config.seeds) * config.steps
     rows: dict[str, list[dict[str, Any]]] = {name: [] for name in ("summary", *_COLUMNS)}
-    for regime in trials.regimes:
-        for seed in trials.seeds:
+    for regime in config.regimes:
+        for seed in config.seeds:
             name, labels = f"{as_file_name(regime.name)}-seed{seed}", {"regime": regime.name, "seed": seed}
             trial = trainer.train(
                 regime,
                 seed,
                 folder=context.folder.path / CHECKPOINTS / name,
                 export_to=context.folder.path / "models" / name,
-                checkpoint_every=trials.checkpoint_every,
+                checkpoint_every=config.checkpoint_every,
                 tick=lambda steps: context.progress(steps / total),
             )
             exported = {"export": f"models/{name}"} if problem.export else {}
@@ -70,30 +71,30 @@ def run_trials(problem: Problem, trials: Trials, context: Context, smaller: str 
 
     summary = pd.DataFrame(rows["summary"])
     tables = {name: pd.DataFrame(rows[name], columns=["regime", "seed", *_COLUMNS[name].split()]) for name in _COLUMNS}
-    tables = {"summary": summary, "seeds": compare_seeds(summary, trials.tolerance), **tables}
+    tables = {"summary": summary, "seeds": compare_seeds(summary, config.tolerance), **tables}
     can_rerun = problem.identity["model"]["name"] != OBJECT
     return Outcome(
         tables=tables,
         display=display(tables),
         findings=findings(tables),
-        next_steps=next_steps(tables, trials, str(context.folder.path / CONFIG)) if can_rerun else [],
+        next_steps=next_steps(tables, config, str(context.folder.path / CONFIG)) if can_rerun else [],
         notes=notes(tables),
         identity=problem.identity,
-        gate_tripped=bool(tripping(verdicts_of(tables), trials.fail_on)),
+        gate_tripped=bool(tripping(verdicts_of(tables), config.fail_on)),
     )
 
 
-def _check_room(problem: Problem, settings: Hyperparameters, backend: Backend, smaller: str, *, measured: bool) -> None:
-    if (rows := settings.microbatch_size) % backend.partitioner.data:
+def _check_room(problem: Problem, config: TrainingConfig, backend: Backend, smaller: str) -> None:
+    if (rows := config.microbatch_size) % backend.partitioner.data:
         raise InputError(
             f"mesh.data={backend.partitioner.data} must divide a microbatch, of {rows}. Change batch_size."
         )
     check_training(
         backend,
         problem.identity["model"]["parameters"],
-        moments=2 if settings.optimizer == "adamw" else 1,
+        moments=2 if config.optimizer == "adamw" else 1,
         way_out=f"{smaller}, or split it with mesh.model.",
-        measured=measured,
+        measured=config.stats_every is not None,
     )
     outputs = Need(problem.held_out_bytes, "the model's outputs on all of held_out", "Hold out fewer examples.")
     require_both(backend.device, [outputs], [outputs])
