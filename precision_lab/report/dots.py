@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from precision_lab.report import canvas
 from precision_lab.report.canvas import SIZE
@@ -56,6 +57,12 @@ def name_rows(axes: Axes, dots: Sequence[Dot]) -> None:
     axes.set_yticks(range(len(dots)), [dot.label for dot in dots])
     axes.tick_params(axis="y", labelcolor=INK, labelsize=SIZE, pad=8)
     axes.set_ylim(len(dots) - 0.4, -0.6)
+
+
+def dot_plot(dots: Sequence[Dot], title: str) -> Figure:
+    figure = canvas.blank(height(len(dots)))
+    draw(figure.add_subplot(), dots, title)
+    return figure
 
 
 def draw(axes: Axes, dots: Sequence[Dot], title: str) -> None:

@@ -5,7 +5,7 @@ from precision_lab.analysis.ranking import worst
 from precision_lab.report import canvas
 from precision_lab.report.canvas import KL_LABEL
 from precision_lab.report.colours import MUTED
-from precision_lab.report.dots import Dot, draw, height, label
+from precision_lab.report.dots import Dot, dot_plot, label
 from precision_lab.report.gallery import Chart
 from precision_lab.studies.kl_vs_fp32.figures import MEANS
 
@@ -22,10 +22,8 @@ def kl_by_part(ranking: pd.DataFrame) -> Figure:
             Dot(label(part, run), MUTED, kl, "0: no effect" if kl == 0 else "NaN: non-finite outputs")
             for part, kl in zip(shown.part, shown.kl_alone, strict=True)
         ]
-    figure = canvas.blank(height(len(dots)))
     rest = f" ({left_out:,} lesser parts are not shown)" if left_out else ""
-    draw(figure.add_subplot(), dots, f"mean {KL_LABEL} with this part alone narrow{rest}")
-    return figure
+    return dot_plot(dots, f"mean {KL_LABEL} with this part alone narrow{rest}")
 
 
 _CAPTION = "Each part is measured on the search text, with all other operations in FP32."

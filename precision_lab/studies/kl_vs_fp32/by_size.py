@@ -11,7 +11,7 @@ from precision_lab.analysis.ranking import worst
 from precision_lab.report import canvas
 from precision_lab.report.canvas import KL_LABEL, SIZE
 from precision_lab.report.colours import ALARM, INK, colour_of
-from precision_lab.report.dots import Dot, draw, height, label
+from precision_lab.report.dots import Dot, dot_plot, label
 from precision_lab.report.numbers import scientific
 
 _TENSORS_SHOWN = 5  # of each candidate
@@ -67,6 +67,4 @@ def worst_tensors(tensors: pd.DataFrame) -> Figure:
         for name, rows in own.groupby("regime", sort=False)
         for row in worst(rows, rows.relative_error, _TENSORS_SHOWN if rows.relative_error.any() else 1).itertuples()
     ]
-    figure = canvas.blank(height(len(dots)))
-    draw(figure.add_subplot(), dots, "relative error of the tensor")
-    return figure
+    return dot_plot(dots, "relative error of the tensor")

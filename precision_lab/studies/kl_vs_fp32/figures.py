@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from precision_lab.report import canvas
 from precision_lab.report.canvas import KL_LABEL, without_reference
-from precision_lab.report.dots import draw, height, regime_dot, with_run_labels
+from precision_lab.report.dots import dot_plot, regime_dot, with_run_labels
 from precision_lab.report.gallery import TURNS, Chart, Tables
 from precision_lab.studies.kl_vs_fp32 import by_layer, by_position, by_size, passage
 
@@ -16,9 +16,7 @@ def kl_by_regime(summary: pd.DataFrame) -> Figure:
     runs = [own for _, own in rows.groupby("run_label", sort=False)]
     rows = pd.concat(without_reference(own, "kl_mean") if len(own) > 1 else own for own in runs)
     rows = rows.iloc[pd.factorize(rows.regime)[0].argsort(kind="stable")]
-    figure = canvas.blank(height(len(rows)))
-    draw(figure.add_subplot(), [regime_dot(row) for row in rows.to_dict("records")], f"mean {KL_LABEL}")
-    return figure
+    return dot_plot([regime_dot(row) for row in rows.to_dict("records")], f"mean {KL_LABEL}")
 
 
 def _about_the_means(runs: Sequence[Tables]) -> str:
