@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.metadata
 import json
 import logging
 import os

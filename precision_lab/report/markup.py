@@ -23,7 +23,7 @@ def fill(template: Path, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"colour": colour_of, "scientific": scientific, "split_code": split_code, "swatch": _swatch}
+    environment.filters |= {"scientific": scientific, "split_code": split_code, "swatch": _swatch}
     return environment.get_template(template.name).render(values)
 
 

@@ -1,7 +1,7 @@
 """Printing. Everything goes out as plain text, so that no user's words are read as markup or escapes."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pandas as pd
@@ -22,9 +22,11 @@ from precision_lab.runs.results import Run
 def print_run(run: Run) -> None:
     manifest = run.manifest
     say(f"{heading(manifest)}\n", style="bold")
-    print_findings(run.answer)
+    for finding in run.answer:
+        say(finding)
     print_table(run.shown)
-    print_findings(run.notes)
+    for note in run.notes:
+        say(note)
     say("")
     products, regimes = manifest.get("products", {}), map(get_regime, manifest.get("regimes", []))
     described = {each.name: each.describe(native_fp8=products.get("native_fp8", False)) for each in regimes}
@@ -34,11 +36,6 @@ def print_run(run: Run) -> None:
     if (plan := manifest.get("plan", {})).get("device_memory"):
         say(f"\n{about_plan(plan)}")
     say(f"\nStored in {run.path}" + "\nThe fail_on gate tripped." * manifest["gate_tripped"])
-
-
-def print_findings(findings: Iterable[str]) -> None:
-    for finding in findings:
-        say(finding)
 
 
 def print_table(frame: pd.DataFrame, *, justify: Any = "right", paged: bool = True) -> None:

@@ -2,7 +2,6 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from precision_lab.analysis.rollouts import ENGINE, REFERENCE, TOLERANCE, rms
@@ -135,4 +134,4 @@ def _keys_of(config: Config, row: str) -> dict[str, Any]:
 
 
 def _ratio(value: float) -> str:
-    return f"{value:.3f}" if np.isfinite(value) and 0.01 <= value < 100 else scientific(value)
+    return f"{value:.3f}" if 0.01 <= value < 100 else scientific(value)

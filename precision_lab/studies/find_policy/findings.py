@@ -37,14 +37,13 @@ def findings(
     summary: pd.DataFrame, ranking: pd.DataFrame, rules: pd.DataFrame, config: Config, *, widens_cache: bool
 ) -> list[str]:
     _, base, found = summary.itertuples()
-    answer, kept = _answer(base, found, rules, config), [f"{row.part}: {row.modules}" for row in rules.itertuples()]
-    fix = (
-        [with_code(f"{answer} Keep in {config.promote_to}:", "\n".join(kept)), _cost(base, found, rules, widens_cache)]
-        if kept
-        else []
-    )
+    answer = _answer(base, found, rules, config)
     causes = ", ".join(f"{row.part} ({_kl(row.kl_alone)})" for row in ranking.head(_CAUSES).itertuples())
-    return [*(fix or [answer]), f"The most error comes from {causes}, each measured with all other operations in FP32."]
+    cause = f"The most error comes from {causes}, each measured with all other operations in FP32."
+    if rules.empty:
+        return [answer, cause]
+    kept = "\n".join(f"{row.part}: {row.modules}" for row in rules.itertuples())
+    return [with_code(f"{answer} Keep in {config.promote_to}:", kept), _cost(base, found, rules, widens_cache), cause]
 
 
 def next_steps(stacks: pd.DataFrame, config: Config, regime_file: Path) -> list[str]:

@@ -37,9 +37,6 @@ class Fix:
     def branches(self) -> list[Branch]:
         return [branch for stage in self.checkpoint.stages for branch in stage.branches]
 
-    def with_role(self, role: str) -> set[str]:
-        return {site.scope for site in self.sites if role in site.roles}
-
     @functools.cached_property
     def weights(self) -> dict[str, Weight]:
         """By the scope of the layer that reads it: its matrix, or else its gain."""

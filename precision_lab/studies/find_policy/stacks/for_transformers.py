@@ -80,7 +80,7 @@ def _wide_modules(fix: Fix, asked: set[str], own_list: set[str], has_wide_stream
 
 def _left_wide(fix: Fix, has_wide_stream: bool) -> set[str]:
     """The modules whose output may stay in FP32, as the next casts its own input. Attention's inputs need one dtype."""
-    left = {HEAD, *_stages(fix, "norm"), *fix.with_role("router")}
+    left = {HEAD, *_stages(fix, "norm"), *(site.scope for site in fix.sites if "router" in site.roles)}
     for branch in fix.branches:
         left |= {branch.norm, *(branch.inputs if branch.activation and not branch.router else ())}
         if branch.post_norm:
