@@ -47,7 +47,8 @@ def translate(fix: Fix) -> Translation | Inexpressible:
         flags.append(f"--tensor-type {shlex.quote(f'^{pattern}[.]weight={wide}')}")
     rules = fix.rules([scope for scope in types if types[scope] != "F16"], recipe=_Q8_0_ACTIVATIONS)
     regime = get_regime("fp32").model_copy(update={"name": "llama.cpp", "rules": rules})
-    stored = {fix.weights[scope].path: kind for scope, kind in (types | {"embed": wide}).items()}
+    stored = {fix.weights[scope].path: kind for scope, kind in types.items()}
+    stored |= {weight.path: wide for weight in fix.weights.values() if weight.role == "embedding"}
     sizes = {scope: math.prod(fix.weights[scope].shape) for scope in types}
     remark = (
         f"It has types of its own, so this was measured in {narrow} in place of {fix.recipe}, with the wide layers and "
