@@ -6,7 +6,7 @@ from typing import Any
 
 def scientific(value: float) -> str:
     """Three significant figures, with no padding in the exponent."""
-    if not math.isfinite(value) or value == 0 or 0.01 <= abs(value) < 1000:
+    if not math.isfinite(value) or value == 0 or 0.01 <= abs(value) < 999.5:  # from there it rounds to 1000
         return "NaN" if math.isnan(value) else f"{value:.3g}"
     return f"{value:.2e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
