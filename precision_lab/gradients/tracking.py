@@ -37,7 +37,8 @@ def track_underflow(
     """Counts, on the device, the gradients that each of `formats` would lose at each of `loss_scales`.
 
     Put it first in a chain, and give it unscaled gradients, which it passes on as they are. `underflow_table`
-    reads the counts. With `update(…, loss_scale=scale)` it counts at the scale in force too.
+    reads the counts. With `update(…, loss_scale=scale)` it counts at the scale in force too, which is 1 for
+    any step that is given none.
 
     >>> from precision_lab import underflow_table
     >>> optimizer = optax.chain(track_underflow(loss_scales=[1, 256]), optax.sgd(0.1))
@@ -56,16 +57,17 @@ def track_underflow(
         """A row of counts, the bits of the significand that are in use, and whether all of `x` is finite."""
         x = x.astype(jnp.float32) if x.dtype.itemsize > 4 else x
         plain = magnitude_of(bits_of(x))
-        scaled = None if scale is None else magnitude_of(bits_of(x.astype(jnp.float32) * scale))
-        sizes: list[Any] = [*[plain] * len(scales), scaled]
-        places = [place for place in np.ndindex(limits.shape) if sizes[place[1]] is not None]
-        flags = [plain > 0, *(sizes[place[1]] >= limits[place] for place in places)]
+        scaled = plain if scale is None else magnitude_of(bits_of(x.astype(jnp.float32) * scale))
+        # With no scale in force, its tests are those of a scale of 1, and are not made twice.
+        tests = [(scale is not None and place[1] == len(scales), limits[place]) for place in np.ndindex(limits.shape)]
+        distinct = dict.fromkeys(tests)
+        flags = [plain > 0, *((scaled if is_scaled else plain) >= limit for is_scaled, limit in distinct)]
         *counts, used, peak = reduce_jointly(
             [*(flag.astype(jnp.uint32) for flag in flags), plain & _BEYOND_BF16, plain],
             [*[jax.lax.add] * len(flags), jax.lax.bitwise_or, jax.lax.max],
         )
-        reaching = dict(zip(places, counts[1:], strict=True))
-        row = [np.uint32(x.size), counts[0], *(reaching.get(place, np.uint32(0)) for place in np.ndindex(limits.shape))]
+        reaching = dict(zip(distinct, counts[1:], strict=True))
+        row: list[Any] = [np.uint32(x.size), counts[0], *(reaching[test] for test in tests)]
         return jnp.stack(row), used.astype(jnp.uint32), peak < infinity_like(peak)
 
     def init(params: Any) -> UnderflowState:
@@ -81,7 +83,8 @@ def track_underflow(
         found = {scope: [count(x, scale) for x in arrays] for scope, arrays in _by_scope(gradients).items()}
         is_finite = jnp.array([finite for own in found.values() for *_, finite in own], bool).all()
         counts = {scope: _including(old, found.get(scope, []), is_finite) for scope, old in state.counts.items()}
-        loss_scales = state.loss_scales if scale is None else jnp.asarray(state.loss_scales).at[-1].set(scale)
+        in_force = jnp.sign(state.loss_scales[-1]) if scale is None else scale  # 0 stays, and any other becomes 1
+        loss_scales = jnp.asarray(state.loss_scales).at[-1].set(in_force)
         steps = state.steps + jnp.stack([is_finite, ~is_finite])
         return gradients, state._replace(steps=steps, loss_scales=loss_scales, counts=counts)
 

@@ -97,3 +97,18 @@ def test_one_nan_is_not_averaged_away():
     row = realised(([1, 1], [4, 4]), ([1, 1], [np.nan, 4]))
     assert row.overflow_fraction == 0.25
     assert np.isnan([row.relative_error, row.cosine]).all()
+
+
+@pytest.mark.parametrize("loss_scales", [[1, 256], [256], []])
+def test_a_tracked_step_that_is_given_no_loss_scale_counts_at_a_scale_of_one(loss_scales):
+    tracker, gradients = pl.track_underflow(loss_scales=loss_scales), {"w": np.float32([1e-8, 1, 1, 1])}
+
+    def in_force(*scales, over="all"):
+        state = tracker.init(gradients)
+        for scale in scales:
+            _, state = tracker.update(gradients, state, loss_scale=scale)
+        return pl.underflow_table(state, over=over).query("in_force")[["loss_scale", "to_zero_fraction"]]
+
+    assert in_force(None, 1024.0).to_numpy().tolist() == [[1024, 1 / 8]]
+    assert in_force(1024.0, None, over="last").to_numpy().tolist() == [[1, 1 / 4]]
+    assert not loss_scales or in_force(None, None).empty
