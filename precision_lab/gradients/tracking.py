@@ -100,7 +100,9 @@ def read_counts(opt_state: Any, over: str) -> pd.DataFrame:
     states = [jax.device_get(jax.tree.map(lambda x: x[...], state, is_leaf=_is_array)) for state in states]
     counts = pd.DataFrame(row for state in states for row in _rows(state, is_total))
     keys = ["format", "loss_scale", "in_force", "scope"]
-    table = fractions(counts, keys).merge(counts[[*keys, "elements", "through_fp16"]], on=keys)
+    # Several trackers may share a scope, as where weights and biases have an optimizer each.
+    arrived = counts.groupby(keys, as_index=False).agg({"elements": "sum", "through_fp16": "any"})
+    table = fractions(counts, keys).merge(arrived, on=keys)
     table.insert(list(table).index("through_fp16"), "zero_fraction", 1 - table.nonzero / table.elements)
     table.attrs.update(zip(("steps", "nonfinite_steps"), states[0].steps.tolist(), strict=True))
     return table

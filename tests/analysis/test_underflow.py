@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
@@ -112,3 +113,10 @@ def test_a_tracked_step_that_is_given_no_loss_scale_counts_at_a_scale_of_one(los
     assert in_force(None, 1024.0).to_numpy().tolist() == [[1024, 1 / 8]]
     assert in_force(1024.0, None, over="last").to_numpy().tolist() == [[1, 1 / 4]]
     assert not loss_scales or in_force(None, None).empty
+
+
+def test_trackers_that_share_a_scope_give_the_table_of_one():
+    gradients = {"up": {"w": np.float32([1e-8, 0.1, 0.1]), "b": np.float32([0, 0.1])}}
+    apart = optax.multi_transform({key: pl.track_underflow() for key in "wb"}, {"up": {"w": "w", "b": "b"}})
+    states = [each.update(gradients, each.init(gradients))[1] for each in (apart, pl.track_underflow())]
+    pd.testing.assert_frame_equal(*map(pl.underflow_table, states))
