@@ -99,6 +99,8 @@ def read_counts(opt_state: Any, over: str) -> pd.DataFrame:
         raise InputError("This state has no counts. Build the optimizer as optax.chain(pl.track_underflow(), …).")
     states = [jax.device_get(jax.tree.map(lambda x: x[...], state, is_leaf=_is_array)) for state in states]
     counts = pd.DataFrame(row for state in states for row in _rows(state, is_total))
+    if counts.empty:
+        raise InputError("Nothing was counted. Give track_underflow float gradients, and loss_scales= or a loss_scale.")
     keys = ["format", "loss_scale", "in_force", "scope"]
     # Several trackers may share a scope, as where weights and biases have an optimizer each.
     arrived = counts.groupby(keys, as_index=False).agg({"elements": "sum", "through_fp16": "any"})

@@ -120,3 +120,8 @@ def test_trackers_that_share_a_scope_give_the_table_of_one():
     apart = optax.multi_transform({key: pl.track_underflow() for key in "wb"}, {"up": {"w": "w", "b": "b"}})
     states = [each.update(gradients, each.init(gradients))[1] for each in (apart, pl.track_underflow())]
     pd.testing.assert_frame_equal(*map(pl.underflow_table, states))
+
+
+def test_a_tracker_with_no_loss_scale_at_all_says_so():
+    with pytest.raises(pl.InputError, match="Nothing was counted"):
+        pl.underflow_table(pl.track_underflow(loss_scales=[]).init({"w": np.ones(2, np.float32)}))
