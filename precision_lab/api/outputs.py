@@ -196,7 +196,7 @@ def find_policy(
     if resolved.name == AS_WRITTEN or to not in (FP32, BF16, FP16):
         raise InputError("find_policy takes a regime such as fp16 as its base, and promotes to fp32, bf16 or fp16.")
     truth = _sound(_reference(Model.of(fn, args, for_the_model(kwargs)), reference, logits, kl_budget, False))
-    subject, costs = FunctionSubject(truth, kl_budget), Costs.empty(tokens=1)
+    subject, costs = FunctionSubject(truth, kl_budget), Costs()
     truth.call.show(get_regime("fp32"), costs.count)
     search = Search(subject, resolved, to, kl_budget, costs.price)
     found = search.fixed(chosen := search.cheapest())

@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -29,14 +29,10 @@ _LEAST_PRICE = 1e-6  # of what writes no values of its own, such as the KV cache
 class Costs:
     """For each site, over one window: matmul FLOPs, weights read by its matmuls, and values written."""
 
-    flops: Counter[Site]
-    weights: Counter[Site]
-    values: Counter[Site]
-    tokens: int
-
-    @classmethod
-    def empty(cls, tokens: int) -> "Costs":
-        return cls(Counter(), Counter(), Counter(), tokens)
+    flops: Counter[Site] = field(default_factory=Counter)
+    weights: Counter[Site] = field(default_factory=Counter)
+    values: Counter[Site] = field(default_factory=Counter)
+    tokens: int = 1
 
     def count(self, handler: Handler, op: Operation, operands: Sequence[Value]) -> Sequence[Any]:
         """An interceptor. A loop's body counts once."""
@@ -48,15 +44,15 @@ class Costs:
         return handler(op, operands)
 
     def flop_share(self, rule: Rule) -> float:
-        return _share(self.flops, rule)
+        return _share(self.flops, rule.matches)
 
     def weight_share(self, is_counted: Callable[[Site], object]) -> float:
         """Of the weights that linear layers read, the head's among them."""
-        return sum(n for site, n in self.weights.items() if is_counted(site)) / (self.weights.total() or 1)
+        return _share(self.weights, is_counted)
 
     def price(self, rule: Rule) -> float:
         """What promoting costs, for ranking. Matmuls dominate, but no operation is quite free."""
-        return max(self.flop_share(rule) + _share(self.values, rule) / 20, _LEAST_PRICE)
+        return max(self.flop_share(rule) + _share(self.values, rule.matches) / 20, _LEAST_PRICE)
 
     def bits_per_value(self, regime: Regime) -> float:
         """Over the weights of the blocks' linear layers, as their products read them, with their scales."""
@@ -87,28 +83,27 @@ class Costs:
 
 def count_costs(model: Architecture, window: Window) -> Costs:
     (batch,) = make_batches([window])
-    costs = Costs.empty(batch.size)
-    counted = functools.partial(call_in, get_regime("fp32"), functools.partial(forward, model), tap=costs.count)
-    jax.eval_shape(counted, shapes_of(weights_of(model)), opening_stream(batch))
-    return costs
+    weights = shapes_of(weights_of(model))
+    return _costs_of(functools.partial(forward, model), weights, opening_stream(batch), tokens=batch.size)
 
 
 def count_weights(model: Architecture) -> Costs:
     """Only the `weights` of `count_costs`, and far sooner: each kind of stage is traced once."""
-
-    def count(fn: Callable[..., Any], *args: Any) -> Counter[Site]:
-        own = Costs.empty(0)
-        jax.eval_shape(functools.partial(call_in, get_regime("fp32"), fn, tap=own.count), *args)
-        return own.weights
-
-    costs, hidden = Costs.empty(0), blank_stream(model, 1, 2, source_length=2).hidden
-    kinds = {stage.apply: stage for stage in model.stages}
+    costs, hidden = Costs(), blank_stream(model, 1, 2, source_length=2).hidden
     counts = {
-        apply: count(apply, shapes_of(stage.weights), example_stream(model, stage)) for apply, stage in kinds.items()
+        apply: _costs_of(apply, shapes_of(stage.weights), example_stream(model, stage)).weights
+        for apply, stage in {stage.apply: stage for stage in model.stages}.items()
     }
     for stage in model.stages:
         costs.weights.update({site.under(stage.scope): n for site, n in counts[stage.apply].items()})
-    costs.weights.update(count(model.head, hidden, jax.ShapeDtypeStruct(model.head.weight.shape, "float32")))
+    rows = jax.ShapeDtypeStruct(model.head.weight.shape, "float32")
+    costs.weights.update(_costs_of(model.head, hidden, rows).weights)
+    return costs
+
+
+def _costs_of(fn: Callable[..., Any], *args: Any, tokens: int = 1) -> Costs:
+    costs = Costs(tokens=tokens)
+    jax.eval_shape(functools.partial(call_in, get_regime("fp32"), fn, tap=costs.count), *args)
     return costs
 
 
@@ -125,5 +120,5 @@ def _stored_bits(regime: Regime, site: Site) -> float:
     return encoding.bits if (encoding := regime.weight_encoding(site)) else regime.decide(site)[0].stored_bits
 
 
-def _share(counts: Counter[Site], rule: Rule) -> float:
-    return sum(n for site, n in counts.items() if rule.matches(site)) / (counts.total() or 1)
+def _share(counts: Counter[Site], is_counted: Callable[[Site], object]) -> float:
+    return sum(n for site, n in counts.items() if is_counted(site)) / (counts.total() or 1)
