@@ -18,7 +18,6 @@ from precision_lab.gradients.staged import StagedBackward
 from precision_lab.models.export import export
 from precision_lab.models.next_token import next_token_loss
 from precision_lab.models.staged import Architecture, Weights, opening_stream, weights_of
-from precision_lab.numerics.regime import Regime
 from precision_lab.training.scanned import ScannedModel
 from precision_lab.training.tasks import Examples, Problem, RunInRegime, shuffled
 
@@ -76,14 +75,10 @@ def language_problem(
         return opening_stream(batch), batch.targets
 
     batches = [examples(held_out, group, len(groups[0])) for group in groups]
-
     scanned = ScannedModel(model, backend)
 
-    def loss_of(regime: Regime, params: Weights, state: Any, *batch: Any) -> Any:
-        return scanned.loss(regime, params, *batch)
-
     def evaluate(run: RunInRegime, params: Weights, state: Any) -> dict[str, float]:
-        losses = jax.device_get([run(loss_of, params, state, *batch) for batch in batches])
+        losses = jax.device_get([run(scanned.objective, params, state, *batch)[0] for batch in batches])
         tokens = [count_targets(targets) for _, targets in batches]
         return {"loss": float(np.average(list(map(float, losses)), weights=tokens))}
 

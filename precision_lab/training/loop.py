@@ -70,7 +70,7 @@ class Trainer:
         self._program = functools.cache(
             lambda regime, fn: jit_on(backend, with_quick_products(backend, functools.partial(self._call, regime, fn)))
         )
-        self._joined, self._unstacked = jit_on(backend, _as_one_array), backend.jit(unstacked)
+        self._joined, self._unstacked = jit_on(backend, jnp.array), backend.jit(unstacked)
         self._loss_at_start = functools.cache(self._loss_from)
         # Its taps report from one device, so on a mesh it is given a whole copy of the weights.
         self._backward = problem.staged_backward or Backward(
@@ -250,10 +250,6 @@ def _export(write: Callable[[Path, Params], None], folder: Path, params: Params)
     except OSError:
         shutil.rmtree(folder, ignore_errors=True)  # a part of a model is of no use, and takes room
         raise
-
-
-def _as_one_array(reports: list[StepReport]) -> jax.Array:
-    return jnp.array(reports)
 
 
 def _erased(scopes: Iterable[str], tallies: np.ndarray) -> pd.DataFrame:

@@ -129,11 +129,12 @@ def task_problem(task: Task, name: str, batch_size: int) -> Problem:
         draw = shuffled(known)  # type: ignore[assignment]
 
     network = network_of(task.model, take(held_out[0], slice(batch_size)))
+    scoped_loss = scope("loss", role="loss")(task.loss)
 
     @_traced_in_float32
     def objective(params: Params, state: Params, inputs: Any, targets: Any) -> tuple[jax.Array, Params]:
         outputs, state = network.apply(params, state, inputs, True)
-        return _as_loss(task.loss, outputs, targets), state
+        return scoped_loss(outputs, targets), state
 
     @_traced_in_float32
     def predict(params: Params, state: Params, inputs: Any) -> Any:
@@ -141,7 +142,7 @@ def task_problem(task: Task, name: str, batch_size: int) -> Problem:
 
     @_traced_in_float32
     def loss_of(params: Params, outputs: Any, targets: Any) -> jax.Array:
-        return _as_loss(task.loss, outputs, targets)
+        return scoped_loss(outputs, targets)
 
     predict_in, loss_in = _in_any_regime(predict), _in_any_regime(loss_of)
 
@@ -230,11 +231,6 @@ def _traced_in_float32(fn: Callable[..., Any]) -> Callable[..., Any]:
             return fn(*args)
 
     return traced
-
-
-def _as_loss(fn: Callable[[Any, Any], jax.Array], outputs: Any, targets: Any) -> jax.Array:
-    with scope("loss", role="loss"):
-        return fn(outputs, targets)
 
 
 def _checked(examples: Any, key: str, size: int | None = None) -> Examples:
