@@ -17,7 +17,7 @@ _LONGEST_ROW = 2**14  # whose terms may be added one after another
 
 
 def initial_moments(settings: Hyperparameters, params: Params) -> Moments:
-    return (), (optax.scale_by_adam() if settings.optimizer == "adamw" else optax.trace(settings.beta1)).init(params)
+    return (), _averaging(settings).init(params)
 
 
 def learning_rate(settings: Hyperparameters, step: jax.Array) -> jax.Array:
@@ -55,11 +55,7 @@ def next_moments(settings: Hyperparameters, moments: Moments, gradients: Params,
     if settings.clip_norm:
         gradients = optax.tree.scale(jnp.minimum(1, settings.clip_norm / norm), gradients)
     old = moments[1]
-    if settings.optimizer == "adamw":
-        new = optax.scale_by_adam(settings.beta1, settings.beta2).update(gradients, old)[1]
-    else:
-        new = optax.trace(settings.beta1).update(gradients, old)[1]
-    return (), select_tree(is_finite, new, old)
+    return (), select_tree(is_finite, _averaging(settings).update(gradients, old)[1], old)
 
 
 def descent(settings: Hyperparameters, moments: Moments, params: Params) -> Params:
@@ -77,3 +73,8 @@ def descent(settings: Hyperparameters, moments: Moments, params: Params) -> Para
         return optax.tree.add_scale(direction, settings.weight_decay, weight) if is_matrix else direction
 
     return jax.tree.map(decayed, direction, params, is_leaf=is_stack)
+
+
+def _averaging(settings: Hyperparameters) -> optax.GradientTransformation:
+    is_adam = settings.optimizer == "adamw"
+    return optax.scale_by_adam(settings.beta1, settings.beta2) if is_adam else optax.trace(settings.beta1)
