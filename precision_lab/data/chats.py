@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from precision_lab.errors import InputError
+from precision_lab.records import listed
 
 Message = dict[str, Any]
 
@@ -118,8 +119,7 @@ def _message(turn: Any, where: str) -> Message:
     role, content = _ROLES.get(speaker.strip().lower(), speaker), message.pop("content", message.pop("value", ""))
     if speaker == "function_call":  # ShareGPT's turn is the call itself, or a list of them
         calls = _structure(content, list if str(content).lstrip().startswith("[") else dict, "value", where)
-        listed = calls if isinstance(calls, list) else [calls]
-        content, message["tool_calls"] = "", [{"type": "function", "function": call} for call in listed]
+        content, message["tool_calls"] = "", [{"type": "function", "function": call} for call in listed(calls)]
     if calls := _structure(message.pop("tool_calls", None), list, "tool_calls", where):
         message["tool_calls"] = [_structure(call, dict, "tool_calls", where) for call in calls]
     if not isinstance(content, str) and role != "tool" and not is_text_parts(content):

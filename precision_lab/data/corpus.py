@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from precision_lab.data.texts import Document
-from precision_lab.data.windows import NO_TARGET, Window
+from precision_lab.data.windows import Window, count_targets
 from precision_lab.errors import InputError
 
 
@@ -22,7 +22,7 @@ def train_tokenizer(documents: Iterable[Document], vocabulary: int) -> Tokenizer
 
 def hold_out(windows: Sequence[Window], eval_tokens: int) -> tuple[list[Window], list[Window]]:
     """Windows to train on, and evenly spaced ones to evaluate on: a tenth, or about `eval_tokens` if that is less."""
-    usable = [window for window in windows if (window.targets != NO_TARGET).any()]
+    usable = [window for window in windows if count_targets(window.targets)]
     if len(usable) < 2:
         raise InputError("The text fills under two windows, and one must be held out. Give more, or lower seq_len.")
     mean_length = sum(len(window.text) for window in usable) / len(usable)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import pandas as pd
 from flax import nnx
 
@@ -29,7 +28,7 @@ from precision_lab.gradients.backward import Backward, Params, Share, StepGradie
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.formats import Format
 from precision_lab.numerics.regime import Regime
-from precision_lab.transforms.equinox_modules import in_layer_scopes
+from precision_lab.transforms.equinox_modules import in_layer_scopes, is_array
 from precision_lab.transforms.modules import parameter_name, scope_modules
 
 TABLES = ("summary", "scopes", "realised", "realised_scopes", "histogram", "windows")
@@ -97,7 +96,7 @@ def as_flat_loss(loss: Callable[..., Any], params: Any, args: Sequence[Any]) -> 
     """`loss` as a function of float parameters by dotted path, and then of all its other arrays."""
     paths, structure = jax.tree.flatten_with_path((scope_modules(params), args))
     leaves = [leaf for _, leaf in paths]
-    arrays = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray | np.generic)]
+    arrays = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
     nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
     frozen = {id(x) for node in nodes if _is_state(node) for x in jax.tree.leaves(node)}
     names = {
