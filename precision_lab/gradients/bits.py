@@ -16,10 +16,12 @@ def bits_of(x: jax.Array) -> jax.Array:
     return x.view(jnp.int64) if x.dtype.itemsize == 8 else x.astype(jnp.float32).view(jnp.int32)
 
 
-def reduce_jointly(terms: list[jax.Array], operations: list[Callable[..., Any]]) -> Sequence[jax.Array]:
-    """Reductions of integers that are not negative, over all axes, in the one form that XLA vectorises on a CPU."""
-    zeros = [np.zeros((), term.dtype) for term in terms]
-    return jax.lax.reduce(terms, zeros, lambda a, b: list(map(operator.call, operations, a, b)), range(terms[0].ndim))
+def reduce_jointly(
+    terms: list[jax.Array], operations: list[Callable[..., Any]], axes: Sequence[int] | None = None
+) -> list[jax.Array]:
+    """Reductions that start from zero, over `axes` or else all, in the one form that XLA vectorises on a CPU."""
+    zeros, axes = [np.zeros((), term.dtype) for term in terms], range(terms[0].ndim) if axes is None else axes
+    return jax.lax.reduce(terms, zeros, lambda a, b: list(map(operator.call, operations, a, b)), axes)
 
 
 def float_dtype(bits: jax.Array) -> np.dtype:

@@ -8,6 +8,7 @@ import optax
 
 from precision_lab.devices.stacks import is_stack
 from precision_lab.gradients.backward import Params
+from precision_lab.gradients.bits import reduce_jointly
 from precision_lab.numerics.loss_scale import select_tree
 from precision_lab.training.hyperparameters import Hyperparameters
 
@@ -37,10 +38,9 @@ def norm_and_finiteness(gradients: Params) -> tuple[jax.Array, jax.Array]:
     One joint reduction reads each row once. A CPU vectorises that, and cuts either half alone into slow windows.
     """
 
-    def by_row(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def by_row(x: jax.Array) -> list[jax.Array]:
         axes = (x.ndim - 1,) if x.ndim and x.shape[-1] <= _LONGEST_ROW else ()
-        terms, start = (x * x, jnp.int32(~jnp.isfinite(x))), (jnp.zeros((), x.dtype), jnp.int32(0))
-        return jax.lax.reduce(terms, start, lambda a, b: (a[0] + b[0], jax.lax.max(a[1], b[1])), axes)
+        return reduce_jointly([x * x, jnp.int32(~jnp.isfinite(x))], [jax.lax.add, jax.lax.max], axes)
 
     rows = zip(*map(by_row, jax.tree.leaves(gradients)), strict=True)
     squares, faults = (jnp.concatenate([x.ravel() for x in each]) for each in rows)

@@ -12,6 +12,7 @@ import optax
 
 from precision_lab.devices.stacks import is_stack, stacked, unstacked
 from precision_lab.gradients.backward import Params
+from precision_lab.gradients.bits import reduce_jointly
 from precision_lab.numerics.conversion import IEEE
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.formats import FP32, FP64
@@ -161,10 +162,10 @@ def _as_stored(regime: Regime, state: TrainState, old: Any, new: Any, numbers: A
     return jax.tree.map(store, old, new, numbers)
 
 
-def _tally(*weight: Any) -> tuple[jax.Array, jax.Array]:
+def _tally(*weight: Any) -> list[jax.Array]:
     old, update, new = (x.array if is_stack(x) else x[None] for x in weight)
-    flags, zero = (jnp.int32(update != 0), jnp.int32((update != 0) & (new == old))), jnp.int32(0)
-    return jax.lax.reduce(flags, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), range(1, old.ndim))
+    flags = [jnp.int32(update != 0), jnp.int32((update != 0) & (new == old))]
+    return reduce_jointly(flags, [jax.lax.add] * 2, range(1, old.ndim))
 
 
 def _tallies_if(is_measured: Any, tallied: Callable[..., Any], rate: jax.Array) -> tuple[jax.Array, jax.Array]:
