@@ -1,10 +1,11 @@
 """The errors that users are meant to see."""
 
+import contextlib
 import difflib
 import errno
 import unicodedata
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 # Any other number is, outside a run's folder, the fault of a name that the user gave.
 DISK_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.ESTALE}
@@ -30,6 +31,15 @@ class HostLost(ConnectionError):
 
 class GateTripped(AssertionError):
     """A verdict is that of `fail_on`, or worse. It is an assertion's error, so that pytest counts a failure."""
+
+
+@contextlib.contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Puts `subject` before the message of an `InputError` that does not start with it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {str(error).removeprefix(subject + ': ')}") from None
 
 
 def plain(value: object) -> str:

@@ -15,6 +15,7 @@ from precision_lab.numerics.regime import Regime
 from precision_lab.report.numbers import count_of, magnitude, percent, power, scientific
 from precision_lab.report.tables import Cells, by_column
 from precision_lab.runs.findings import with_code
+from precision_lab.runs.verdicts import OVER_BUDGET
 from precision_lab.studies.activation_audit.findings import EFFECTS, about_overflow, about_rounding
 
 _FATES = {"to_zero": "to zero", "subnormal": "subnormal", "overflow": "overflow"}
@@ -63,7 +64,7 @@ def shares_by_scale(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def after_compare(verdicts: Mapping[Regime, str], options: Mapping[str, Any]) -> list[str]:
-    faulty = [regime for regime, verdict in verdicts.items() if verdict in ("degraded", "broken")]
+    faulty = [regime for regime, verdict in verdicts.items() if verdict in OVER_BUDGET]
     calls = [f"pl.audit(model, *inputs, regime={_spelt(regime)}{_carried(options)})" for regime in faulty[:1]]
     return [with_code("Next, find the operation at fault:", call) for call in calls]
 

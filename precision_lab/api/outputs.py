@@ -24,7 +24,7 @@ from precision_lab.numerics.presets import RegimeLike, get_regime, told_apart
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import Costs
 from precision_lab.records import listed, validate_choice
-from precision_lab.runs.verdicts import tripping, verdicts_of
+from precision_lab.runs.verdicts import OVER_BUDGET, tripping, verdicts_of
 from precision_lab.studies.base import Outcome
 from precision_lab.transforms import explain as explaining
 
@@ -152,7 +152,7 @@ def audit(
     row = {"regime": resolved.name, **found.judgement, "reason": reason}
     row |= {**found.measurement.figures, "reference": truth.name}
     verdict = findings.verdict_in_words(resolved.name, found.verdict, found.measurement, found.reasons, kl_budget)
-    has_a_fix = found.verdict in ("degraded", "broken") and resolved.name != AS_WRITTEN
+    has_a_fix = found.verdict in OVER_BUDGET and resolved.name != AS_WRITTEN
     about_cast = findings.about_plain_cast(found, resolved) if model.bridged else []
     options = {"kl_budget": kl_budget, "headroom": headroom, "logits": logits}
     outcome = Outcome(

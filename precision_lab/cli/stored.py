@@ -12,6 +12,7 @@ from precision_lab.errors import InputError
 from precision_lab.exits import Status
 from precision_lab.records import Lowered, ModelT, Record, validate
 from precision_lab.report.lines import print_pairs, say
+from precision_lab.runs.verdicts import GATE_TRIPPED
 from precision_lab.studies.experiments import (
     charts_of,
     parse_overrides,
@@ -77,7 +78,7 @@ def diff_verb(words: Sequence[str]) -> int:
         print((changes_as_json if form == "--json" else changes_as_markdown)(changes, is_tripped))
     else:
         say(f"{new.path} against {old.path}\n", style="bold")
-        say("\n".join([*changes.findings, *["The fail_on gate tripped."] * is_tripped]))
+        say("\n".join([*changes.findings, *[GATE_TRIPPED] * is_tripped]))
         for sentence in changes.cautions:
             say(f"warning: {sentence}", stderr=True)
     return Status.GATE_TRIPPED if is_tripped else Status.DONE

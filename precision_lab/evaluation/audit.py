@@ -15,6 +15,7 @@ from precision_lab.numerics.formats import FP32
 from precision_lab.numerics.presets import fused_twin
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
+from precision_lab.runs.verdicts import OVER_BUDGET
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +44,7 @@ def audit(subject: Subject, regimes: Sequence[Regime], budget: float, headroom: 
 
     def explained(regime: Regime) -> Audit:
         own = audits[regime]
-        is_unexplained = own.verdict in ("degraded", "broken") and not own.judgement["cause"]
+        is_unexplained = own.verdict in OVER_BUDGET and not own.judgement["cause"]
         if is_unexplained and not math.isnan(own.measurement.error):
             own = dataclasses.replace(own, judgement=own.judgement | _blame_rounding(subject, regime, own.operations))
         return dataclasses.replace(own, about_fusion=[sentences[regime]]) if regime in sentences else own
@@ -94,7 +95,7 @@ def on_its_grounds(verdict: str, measured: Measurement, budget: float) -> tuple[
     opening = []
     if measured.is_fp32s_fault:
         verdict = "unverified"
-    elif verdict in ("degraded", "broken"):
+    elif verdict in OVER_BUDGET:
         opening = [measured.statement + ("." if math.isnan(measured.error) else f", over the budget of {budget:g}.")]
     elif measured.changes_decisions:
         verdict = "tight"

@@ -14,6 +14,7 @@ from precision_lab.report.differences import cautions
 from precision_lab.report.provenance import heading
 from precision_lab.runs.findings import split_code
 from precision_lab.runs.results import Run
+from precision_lab.runs.verdicts import GATE_TRIPPED
 
 # An underscore inside a word is no markup, and most regimes' names have one.
 _MARKUP = re.compile(r"[\\`*\[\]<>|#~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
@@ -55,7 +56,7 @@ def run_as_markdown(run: Run) -> str:
 
 def changes_as_markdown(changes: Changes, gate_tripped: bool) -> str:
     title = f"{changes.new.manifest['experiment']}: {changes.new.name} against {changes.old.name}"
-    findings = ["The fail_on gate tripped."] * gate_tripped + changes.findings
+    findings = [GATE_TRIPPED] * gate_tripped + changes.findings
     return _document(title, _bullets(findings), _folded("What else differs between the runs", changes.cautions))
 
 

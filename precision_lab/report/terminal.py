@@ -17,6 +17,7 @@ from precision_lab.numerics.presets import get_regime
 from precision_lab.report.lines import print_pairs, say
 from precision_lab.report.provenance import about_candidate, about_plan, about_products, heading
 from precision_lab.runs.results import Run
+from precision_lab.runs.verdicts import GATE_TRIPPED
 
 
 def print_run(run: Run) -> None:
@@ -35,7 +36,7 @@ def print_run(run: Run) -> None:
         say(f"\n{sentence}")
     if (plan := manifest.get("plan", {})).get("device_memory"):
         say(f"\n{about_plan(plan)}")
-    say(f"\nStored in {run.path}" + "\nThe fail_on gate tripped." * manifest["gate_tripped"])
+    say(f"\nStored in {run.path}" + f"\n{GATE_TRIPPED}" * manifest["gate_tripped"])
 
 
 def print_table(frame: pd.DataFrame, *, justify: Any = "right", paged: bool = True) -> None:

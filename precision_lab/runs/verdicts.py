@@ -13,6 +13,8 @@ _RANKS = (
     ("broken", "failed"),
 )
 SEVERITY = {verdict: rank for rank, verdicts in enumerate(_RANKS) for verdict in verdicts}
+OVER_BUDGET = ("degraded", "broken")
+GATE_TRIPPED = "The fail_on gate tripped."
 
 
 def headline_table(names: Mapping[str, object] | list[str]) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from precision_lab.errors import InputError
+from precision_lab.errors import InputError, naming
 from precision_lab.models.config import DecoderConfig
 from precision_lab.models.families import gemma3, gpt2, llama, mixtures, neox, t5
 from precision_lab.models.families.base import Family, check_common, ignore
@@ -39,11 +39,9 @@ def read_config(raw: dict[str, Any], model: str) -> tuple[Family, DecoderConfig]
             "through both audits, find_policy, and kl_vs_fp32 without candidates."
         )
     family = FAMILIES[kind]
-    try:
+    with naming(f"{model}, config.json"):
         check_settings(stated_settings(raw))
         check_common(raw)
         ignore(raw, "auto_map", "rope_interleaved")
         config = family.translate(raw)
-    except InputError as error:
-        raise InputError(f"{model}, config.json: {error}") from None
     return replace(family, modules={**family.modules, **family.gated_modules}) if config.gated else family, config

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from precision_lab.errors import InputError
+from precision_lab.errors import naming
 from precision_lab.models.config import DecoderConfig
 from precision_lab.models.families import FAMILIES, Family
 from precision_lab.models.families.base import in_layer_of
@@ -78,12 +78,10 @@ class _LessOne(Restored):
 
 def read_config(contents: Contents, model: str) -> tuple[dict[str, Any], Family, DecoderConfig]:
     """The `config.json` that the file stands for, its family under GGUF's names, and the model."""
-    try:
+    with naming(f"{model}, metadata"):
         raw = translate(contents)
         family = FAMILIES[raw["model_type"]]
         config = family.translate(raw)
-    except InputError as error:
-        raise InputError(f"{model}, metadata: {error}") from None
     packings = _FUSED if raw["model_type"] in _FUSES_QKV else {}
     modules = _modules(raw["model_type"])
     buffers = (ROPE_DIVISORS,) if raw["model_type"] in _INTERLEAVES_PAIRS else ()

@@ -1,12 +1,11 @@
 """Stored formats. Each has one decoder, which turns a file's tensors into tensors that read as plain floats."""
 
-import contextlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from precision_lab.errors import InputError
+from precision_lab.errors import InputError, naming
 from precision_lab.models.source import Source
 from precision_lab.models.weights import bitsandbytes, gptq, scaled
 from precision_lab.models.weights.codes import Quantized
@@ -38,7 +37,7 @@ def open_runnable(source: Source, raw_config: dict[str, Any]) -> Stored:
     if (named := raw_config.get("transformers_weights")) and named not in (SINGLE, INDEX):
         raise InputError(f"{source.name}: transformers_weights is not implemented. Rename {named} to {SINGLE}.")
     stored = decode(list_tensors(source), raw_config, source)
-    with _naming(source.name):
+    with naming(source.name):
         check_settings(stored.settings)
     quantized = [weight for weight in stored.weights.values() if isinstance(weight, Quantized)]
     if unused := stored.weight_scales.keys() - {part.name for weight in quantized for part in weight.companions}:
@@ -62,7 +61,7 @@ def is_idle_bias(name: str, stored: Mapping[str, Tensor]) -> bool:
 
 
 def decode(tensors: dict[str, Tensor], raw_config: dict[str, Any], source: Source) -> Stored:
-    with _naming(source.name):
+    with naming(source.name):
         settings = read_settings(raw_config, source, tensors)
         if any(map(_may_be_codes, tensors.values())):  # FP8 reads the same whichever method wrote it
             check_layout(settings)
@@ -74,14 +73,6 @@ def decode(tensors: dict[str, Tensor], raw_config: dict[str, Any], source: Sourc
     plain = {name: t for name, t in left.items() if name not in of_weights and name not in of_activations}
     companions = {each.name: tensors[each.name] for weight in decoded.values() for each in weight.companions}
     return Stored(plain | decoded, of_weights | companions, of_activations, settings)
-
-
-@contextlib.contextmanager
-def _naming(model: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{model}: {str(error).removeprefix(model + ': ')}") from None
 
 
 def _may_be_codes(tensor: Tensor) -> bool:
