@@ -18,14 +18,13 @@ from precision_lab.errors import InputError
 from precision_lab.numerics.formats import BF16, FP16, NATIVE, Format
 from precision_lab.numerics.regime import Regime
 
+_NARROW = "float16,bfloat16"
 # The reshape mover counts on algsimp to tidy up after it. Left alone, it piles up hundreds of transposes.
 _EVERYWHERE = {"xla_allow_excess_precision": False, "xla_disable_hlo_passes": "algsimp,reshape-mover"}
 # The GPU's simplifier has a name of its own, and XLA ignores a name that it does not know.
+_ON_GPU = _EVERYWHERE | {"xla_disable_hlo_passes": "algsimp,reshape-mover,gpu-algebraic-simplifier"}
 # Its kernels are picked by shape and by timing, so no canary could show that a product needs no barrier.
-_ON_GPU = _EVERYWHERE | {
-    "xla_disable_hlo_passes": "algsimp,reshape-mover,gpu-algebraic-simplifier",
-    ISOLATED: "float16,bfloat16",
-}
+_ON_GPU |= {ISOLATED: _NARROW}
 _CUBLAS_ALONE = {"xla_gpu_enable_triton_gemm": False}
 
 # Fastest first. The CPU's library fusions drop roundings, and left at their default they crash XLA
@@ -43,7 +42,7 @@ _CANDIDATES: dict[str, list[Options]] = {
 
 def candidates(platform: str) -> list[Options]:
     """Each as it is, and then with fences. A CPU computes BF16 in FP32, where nothing can be contracted."""
-    fences = {FENCED: "float16" if platform == "cpu" else "float16,bfloat16"}
+    fences = {FENCED: "float16"} if platform == "cpu" else {FENCED: _NARROW, ISOLATED: _NARROW}
     return [each for options in _CANDIDATES.get(platform, [_EVERYWHERE]) for each in (options, {**options, **fences})]
 
 
