@@ -12,7 +12,6 @@ from precision_lab.errors import InputError
 from precision_lab.exits import Status
 from precision_lab.records import Lowered, ModelT, Record, validate
 from precision_lab.report.lines import print_pairs, say
-from precision_lab.runs.verdicts import GATE_TRIPPED
 from precision_lab.studies.experiments import (
     charts_of,
     parse_overrides,
@@ -68,6 +67,7 @@ def diff_verb(words: Sequence[str]) -> int:
     from precision_lab.report.changes import compare_runs
     from precision_lab.report.exchange import changes_as_json, changes_as_markdown
     from precision_lab.runs.results import newest_run
+    from precision_lab.runs.verdicts import GATE_TRIPPED
 
     old, new = (newest_run(Path(folder).expanduser()) for folder in folders)
     changes = compare_runs(old, new, keys.tolerance)
