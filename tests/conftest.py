@@ -38,7 +38,7 @@ def quick_compilation(request):
 def private_compilation_cache(tmp_path_factory):
     """Tests share their compiled programs, and the processes that they start stay out of the user's own cache."""
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("shared")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
         yield

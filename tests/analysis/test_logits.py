@@ -37,16 +37,17 @@ def normal(seed, scale):
     return (scale * np.random.default_rng(seed).standard_normal((ROWS, VOCABULARY))).astype(np.float32)
 
 
-@pytest.mark.parametrize("slices", [1, 3])
 @pytest.mark.parametrize(("spread", "shift"), [(3, 0), (3, 20), (40, 0)], ids=["plain", "shifted", "peaked"])
 @pytest.mark.parametrize("noise", [1e-5, 1e-3, 0.1, 1, 6, 200])
-def test_kl_is_within_a_thousandth_of_exact(noise, spread, shift, slices):
+def test_kl_is_within_a_thousandth_of_exact(noise, spread, shift):
     """The plain case runs from KL 1e-10 to above 10."""
     reference = normal(0, spread)
     other = reference + normal(1, noise) + np.float32(shift)
-    kl = measure(reference, other, slices)["kl"]
-    assert (kl >= 0).all()
-    assert_allclose(kl, list(map(exact_kl, reference, other)), rtol=1e-3, atol=1e-20)
+    exact = list(map(exact_kl, reference, other))
+    for slices in (1, 3):
+        kl = measure(reference, other, slices)["kl"]
+        assert (kl >= 0).all()
+        assert_allclose(kl, exact, rtol=1e-3, atol=1e-20)
 
 
 def test_equal_distributions_are_at_zero():
