@@ -89,7 +89,7 @@ def commands(step: str, size: Size, scratch: Path, args: argparse.Namespace) -> 
         case "tests":
             yield pytest_command(size.tests)
         case "product_tests":
-            yield [*pytest_command(PRODUCT_TESTS), "-m", "slow or not slow"]
+            yield pytest_command(PRODUCT_TESTS)
         case "plan_tests":
             yield pytest_command(PLAN_TESTS)
         case "train":
@@ -124,7 +124,8 @@ def commands(step: str, size: Size, scratch: Path, args: argparse.Namespace) -> 
 
 def pytest_command(files: list[str]) -> list[str]:
     paths = [str(HERE.parent / name) for name in files]
-    return [sys.executable, "-m", "pytest", "-n0", "-q", "-k", f"not ({TRUE_OF_A_CPU_ONLY})", *paths]
+    selection = ["-m", "not hub", "-k", f"not ({TRUE_OF_A_CPU_ONLY})"]  # the heavy and the slow ones too
+    return [sys.executable, "-m", "pytest", "-n0", "-q", *selection, *paths]
 
 
 def main() -> int:

@@ -106,6 +106,7 @@ def test_sweeps_multiply():
         get_experiment("kl_vs_fp32").jobs({"sweep": {"seq_len": range(2, 100), "max_tokens": range(1, 100)}})
 
 
+@pytest.mark.heavy
 def test_a_sweep_stores_a_run_for_each_value(tiny, tmp_path):
     results = pl.run("kl_vs_fp32", model=tiny, regimes="fp32", out=tmp_path, sweep={"max_tokens": [1, 9]})
     assert results.summary[["sweep.max_tokens", "positions"]].values.tolist() == [[1, 1], [9, 9]]
@@ -133,6 +134,7 @@ def test_explain_folds_layers_that_are_alike(tiny, cli, tmp_path):
     assert {("layers.0,2.mlp.down", "fp16"), ("layers.1.mlp.down", "fp32"), ("layers.0-2.mlp.norm", "fp32")} <= rows
 
 
+@pytest.mark.heavy
 def test_doctor_prints_its_table(cli):
     status, printed = cli("doctor")
     assert status == 0
@@ -143,6 +145,7 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.heavy
 def test_help_lists_and_config_errors_load_nothing_heavy():
     code = """
 import sys
@@ -152,6 +155,7 @@ print(sorted({"jax", "flax", "pandas"} & set(sys.modules)))"""
     assert python(code).endswith("[]\n")
 
 
+@pytest.mark.heavy
 def test_importing_and_compiling_change_no_global_setting():
     code = """
 import os, jax, flax.nnx
@@ -162,6 +166,7 @@ print(before == (dict(jax.config.values), os.environ.get("XLA_FLAGS")))"""
     assert python(code) == "True\n"
 
 
+@pytest.mark.heavy
 def test_a_pipe_that_takes_only_ascii_gets_escapes():
     command = [sys.executable, "-m", "precision_lab", "list"]
     assert b"1\\xd7128" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})

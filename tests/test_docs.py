@@ -34,6 +34,7 @@ def run_examples(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.heavy
 def test_python_examples_run(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     run_examples(page, "python")

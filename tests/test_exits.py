@@ -97,6 +97,7 @@ def test_output_to_a_full_disk(command):
     assert "standard output: No space left on device" in ended.stderr
 
 
+@pytest.mark.heavy
 def test_a_process_that_was_given_no_streams():
     script = '"$0" -m precision_lab list >&- 2>&-; echo $?; "$0" -m precision_lab rnu >&- 2>&-; echo $?'
     assert subprocess.check_output(["sh", "-c", script, sys.executable], cwd=ROOT).split() == [b"0", b"2"]
@@ -111,6 +112,7 @@ def test_results_that_cannot_be_stored_are_printed_and_the_file_is_named(command
     assert sorted(file.name for file in tmp_path.glob("results/*/*")) == ["config.yaml", "manifest.json"]
 
 
+@pytest.mark.heavy
 def test_a_page_that_cannot_be_written_leaves_the_earlier_one(command, cli, tmp_path):
     assert cli("run", "exp=formats")[0] == 0
     (run,) = Path("results").iterdir()

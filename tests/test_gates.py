@@ -21,7 +21,7 @@ from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.commands import next_step
 from precision_lab.studies.experiments import get_experiment, parse_overrides
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
 COARSE = {"name": "coarse", "base": "bf16", "rules": [{"role": "linear", "format": "fp8_e5m2"}]}
 

@@ -8,6 +8,7 @@ from tests.functions import normal
 
 
 @pytest.mark.parametrize("width", [7, 40])
+@pytest.mark.heavy
 def test_the_largest_entries_and_the_median_are_numpys_without_the_padding(width):
     hidden, positions = normal(0, 2, 5, width), np.array([[0, 1, 2, 3, 4], [0, 1, 2, 0, 0]])
     hidden[0, 1, 2], hidden[0, 3, 0], hidden[1, 2, 5], hidden[1, 4, 0] = -3000, 200, 5000, 9000

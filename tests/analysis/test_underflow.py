@@ -31,6 +31,7 @@ def spectrum_of(*arrays, wanted=()):
 
 @pytest.mark.parametrize("scale", [1, 2**16, 2**-3])
 @pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.heavy
 def test_predicted_counts_are_those_of_a_cast(name, scale):
     # Every sign, exponent and leading 11 bits of FP32, so every tie, each with both of its neighbours.
     bits = (np.arange(2**20, dtype=np.uint32)[:, None] << 12) + np.uint32([0, 1, 2**12 - 1])
@@ -101,6 +102,7 @@ def test_one_nan_is_not_averaged_away():
 
 
 @pytest.mark.parametrize("loss_scales", [[1, 256], [256], []])
+@pytest.mark.heavy
 def test_a_tracked_step_that_is_given_no_loss_scale_counts_at_a_scale_of_one(loss_scales):
     tracker, gradients = pl.track_underflow(loss_scales=loss_scales), {"w": np.float32([1e-8, 1, 1, 1])}
 

@@ -10,6 +10,8 @@ from scipy.special import log_softmax
 
 import precision_lab as pl
 
+pytestmark = pytest.mark.heavy
+
 X = np.random.default_rng(0).standard_normal((6, 8), dtype=np.float32)
 
 

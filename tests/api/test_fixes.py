@@ -24,12 +24,14 @@ def recurrence(w, x, dtype=jnp.float32):
 
 
 @pytest.mark.parametrize(("dtype", "regime"), [(jnp.float32, "bf16"), (jnp.bfloat16, "as_written")])
+@pytest.mark.heavy
 def test_the_audit_names_the_scope_where_rounding_costs_most(dtype, regime):
     found = judged(lambda w, x: recurrence(w, x, dtype), *ARGS, regime=regime)
     assert (found["cause"], found["first_scope"]) == ("rounding", "state")
     assert found["kl_if_promoted"] < 0.01 < found["relative_error"]
 
 
+@pytest.mark.heavy
 def test_the_search_promotes_that_scope_alone_and_its_regime_runs():
     fix = pl.find_policy(recurrence, *ARGS, base="bf16", logits=False)
     assert list(map(str, fix.rules)) == ["state → fp32"]
@@ -82,6 +84,7 @@ MERELY_CAST = {
 
 
 @pytest.mark.parametrize(("fn", "x"), MERELY_CAST.values(), ids=MERELY_CAST)
+@pytest.mark.heavy
 def test_what_breaks_when_it_is_merely_cast_is_unverified(fn, x):
     assert distance(pl.jit(fn)(jnp.bfloat16(x)), fn(jnp.asarray(x))) > 0.5
     assert judged(fn, x, regime="bf16")["verdict"] == "unverified"

@@ -55,6 +55,7 @@ def test_padded_attention_is_safe(attend, regime):
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.heavy
 def test_a_fill_that_really_overflows_is_still_broken():
     def attend(x):
         return jax.nn.softmax(jnp.where(MASK[:, 0], x @ x.mT, -1e9))
@@ -69,6 +70,7 @@ def test_data_that_grows_to_the_limit_of_fp32_is_an_overflow():
 
 
 @pytest.mark.parametrize("dtype", NARROW.values(), ids=NARROW)
+@pytest.mark.heavy
 def test_stock_attention_runs_as_written(dtype):
     attend = ATTENTIONS["jax.nn"]
     found = judged(lambda x: attend(dtype, x), X, regime="as_written")
@@ -77,6 +79,7 @@ def test_stock_attention_runs_as_written(dtype):
 
 
 @pytest.mark.parametrize("fill", [-1e4, -1e9, 1e9, np.finfo(np.float32).max])
+@pytest.mark.heavy
 def test_a_fill_among_the_outputs_hides_no_error(fill):
     x = X.ravel()
     by_hand = distance(((x.astype(NARROW["bf16"]) + 1000).astype(NARROW["bf16"]) - 1000)[x > -1], x[x > -1])

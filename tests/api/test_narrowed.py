@@ -32,6 +32,7 @@ def counting(dtype, x):
 
 
 @pytest.mark.parametrize("fn", [decay, table, rare_event, counting])
+@pytest.mark.heavy
 def test_lost_digits_are_never_safe_and_a_reference_measures_them(fn):
     narrow, wide, x = functools.partial(fn, jnp.bfloat16), functools.partial(fn, jnp.float32), jnp.ones(1000)
     by_hand = distance(pl.jit(narrow)(x), wide(x))
@@ -60,6 +61,7 @@ def test_an_epsilon_that_became_zero_is_the_cause_and_fp32_is_not():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.heavy
 def test_constants_that_nothing_hangs_on_raise_no_doubt(dtype):
     def layer(w, x):
         return jax.nn.gelu(x.astype(dtype) @ w.astype(dtype) * 0.3) + jnp.asarray(normal(2, 8), dtype)

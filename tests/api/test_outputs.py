@@ -90,6 +90,7 @@ def test_where_fp32_itself_cancels_fp64_is_the_reference():
     assert judged(variance, x, regime="fp32")["verdict"] == "unverified"
 
 
+@pytest.mark.heavy
 def test_a_gradient_that_is_zero_but_for_noise_blames_neither_fp32_nor_the_regime():
     def loss(params, x):
         return jnp.sum(jax.nn.standardize(x * params["gain"] + params["bias"], axis=0)[:, 0] * x[:, 1] + params["gain"])

@@ -64,6 +64,7 @@ def whole(steps):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.heavy
 def test_wrapping_any_part_changes_no_bit(seed):
     random, steps, args, regime = draw(seed)
     wrapped = steps

@@ -102,6 +102,7 @@ def tracked():
         (tracked, "summary", "sends to zero 25% of the nonzero gradients, most of them in w"),
     ],
 )
+@pytest.mark.heavy
 def test_each_table_is_stored_as_a_run_with_a_report(make, stored_as, words, tmp_path):
     table = make()
     saved = table.save(tmp_path)

@@ -207,6 +207,7 @@ def test_what_cannot_be_scored_is_refused(template, row, message, copy_checkpoin
     )
 
 
+@pytest.mark.heavy
 def test_studies_score_the_assistant_alone(chatty, tmp_path, quick_compilation):
     rows = [{"messages": turns((U, "Hi"), (A, f"Hello {n}"), (U, "Well?"), (A, "Yes"))} for n in (1, 2)]
     keys = {"model": chatty, "regimes": "fp32", "out": tmp_path, "text": save_rows(tmp_path / "a.jsonl", rows)}
@@ -224,6 +225,7 @@ def test_studies_score_the_assistant_alone(chatty, tmp_path, quick_compilation):
     ]
 
 
+@pytest.mark.heavy
 def test_a_conversation_is_continued_from_its_generation_prompt(chatty, tmp_path, quick_compilation):
     text = save_rows(tmp_path / "a.jsonl", [{"messages": HI}, {"prompt": HI[:1]}])
     run = pl.run(

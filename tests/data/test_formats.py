@@ -171,6 +171,7 @@ def test_every_study_reads_its_texts_first(words, tmp_path, refusal):
     assert "is a PDF document" in refusal("run", *f"exp={words}".split())
 
 
+@pytest.mark.heavy
 def test_formats_give_the_same_figures_and_the_header_counts_what_is_scored(tiny, cli, tmp_path, quick_compilation):
     frame = pd.DataFrame({"prompt": ["Say it: ", None, None], "body": ["a, b", None, 'c;\n"d"']})
     frame.to_csv(tmp_path / "a.csv.gz", sep=";")

@@ -38,12 +38,14 @@ def lowered(workloads, program, regime, platform):
         ("device_default", "f32", ""),
     ],
 )
+@pytest.mark.heavy
 def test_every_product_has_the_regimes_operands_and_precision(workloads, program, regime, dtype, precision, platform):
     text = lowered(workloads, program, regime, platform)
     assert Counter(PRODUCT.findall(text)) == {(precision, dtype, dtype): PRODUCTS[program]}
     assert not NARROW_SUM.search(text)
 
 
+@pytest.mark.heavy
 def test_a_device_with_fp8_products_is_handed_fp8_in_both_passes(workloads):
     backend = replace(workloads.backend, products=Products(native_fp8=True))
     with backend.activate():
@@ -65,6 +67,7 @@ def test_a_device_with_fp8_products_is_handed_fp8_in_both_passes(workloads):
     ],
     ids=str,
 )
+@pytest.mark.heavy
 def test_three_passes_are_for_true_fp32_on_bf16_weights(workloads, regime, stored, expected):
     backend, regime = replace(workloads.backend, products=Products(three_pass=True)), pl.get_regime(regime)
     jitted, (weights, stream) = replace(workloads, backend=backend).block(regime)

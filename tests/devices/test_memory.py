@@ -67,6 +67,7 @@ def test_the_refusal_names_the_largest_need():
     ],
 )
 @pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.heavy
 def test_a_job_that_cannot_fit_is_refused(keys, way_out, roomy, machine_of, refusal, tmp_path):
     machine_of(GIB)
     (tmp_path / "long.txt").write_text("word " * 4000)
@@ -87,6 +88,7 @@ def test_checking_a_step_costs_no_second_compilation(tmp_path, caplog):
 
 
 @pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.heavy
 def test_a_long_window_whose_scores_never_exist_at_once_is_let_through(roomy, machine_of, tmp_path, monkeypatch):
     heads, counted = json.loads((roomy / "config.json").read_text())["num_attention_heads"], []
     machine_of(4 * heads * 4096**2)  # the bytes of those scores alone

@@ -51,6 +51,7 @@ def passes(spec, recipe, *, native, poison=1):
         ("wohi,wthi->whot", "fp8", 1),
     ],
 )
+@pytest.mark.heavy
 def test_all_three_products_are_emulations(spec, recipe, poison):
     (found, has_fp8), (expected, emulation_has_fp8) = (
         passes(spec, recipe, native=n, poison=poison) for n in (True, False)

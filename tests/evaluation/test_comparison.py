@@ -19,7 +19,7 @@ from precision_lab.evaluation.streaming import run_stages
 from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import forward, opening_stream, read_weights
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
 FP32 = pl.get_regime("fp32")
 ONE_LAYER = pl.get_regime({"base": "fp32", "rules": [{"scope": "layers.1", "format": "bf16"}]})

@@ -17,7 +17,7 @@ from precision_lab.evaluation.programs import Programs
 from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import read_weights
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FP32 = pl.get_regime("fp32")

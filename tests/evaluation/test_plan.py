@@ -45,6 +45,7 @@ class Watched:
         return None
 
 
+@pytest.mark.heavy
 def test_where_the_model_fits_each_weight_is_read_once_for_all_regimes_groups_and_passes():
     reads, backend = collections.Counter(), get_backend().filling(H100)
     model = placed(Watched(on_read=lambda weight: reads.update([weight.path])), backend)
@@ -71,6 +72,7 @@ def test_where_it_does_not_fit_the_next_block_is_read_before_it_is_asked_for():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "flan_t5"])
+@pytest.mark.heavy
 def test_both_plans_give_the_same_figures(name, copy_checkpoint, cli):
     words = "run", "exp=kl_vs_fp32", f"model={copy_checkpoint(name)}", "regimes=bf16", "seq_len=32", "max_tokens=1200"
     assert "Planned for" not in cli(*words, "out=laptop")[1]

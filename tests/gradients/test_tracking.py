@@ -45,6 +45,7 @@ def train(optimizer, regime, steps=12):
     return carry
 
 
+@pytest.mark.heavy
 def test_it_agrees_with_gradient_underflow_on_the_same_batch():
     keys = {"formats": ["fp16", "e5m2"], "loss_scales": [1, 1000, 2**34]}
     table = pl.underflow_table(counted([jax.grad(loss)(PARAMS, X)], pl.track_underflow(**keys)))
@@ -79,6 +80,7 @@ def test_counts_pass_32_bits():
 
 
 @pytest.mark.parametrize("regime", ["fp32", "fp16"])
+@pytest.mark.heavy
 def test_training_is_bit_identical(regime):
     adamw = optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-2))
     plain, tracked = (train(each, regime) for each in (adamw, optax.chain(pl.track_underflow(), adamw)))
@@ -86,6 +88,7 @@ def test_training_is_bit_identical(regime):
     jax.tree.map(np.testing.assert_array_equal, plain, (tracked[0], tracked[1][1], tracked[2]))
 
 
+@pytest.mark.heavy
 def test_what_fp16_has_already_lost_is_not_passed_off_as_no_loss():
     state = counted([jax.grad(pl.autocast(loss, "fp16"))(PARAMS, X)])
     with pytest.warns(UserWarning, match="computed in FP16"):

@@ -26,6 +26,7 @@ def two_layers(params, x):
     return weighted(x)
 
 
+@pytest.mark.heavy
 def test_predicted_and_realised_figures_are_those_of_a_backward_pass_in_numpy():
     def backward(narrow, scale):
         w, x, second = narrow(W), narrow(X), narrow(scale * COTANGENT)
@@ -54,6 +55,7 @@ def test_predicted_and_realised_figures_are_those_of_a_backward_pass_in_numpy():
     assert (table.to_zero_fraction != table.realised_to_zero_fraction).any()
 
 
+@pytest.mark.heavy
 def test_a_layer_under_scan_and_remat_is_counted_once_for_each_iteration():
     def unrolled(w, x):
         return weighted(jnp.tanh(jnp.tanh(x @ w[0]) @ w[1]))

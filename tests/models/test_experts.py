@@ -37,6 +37,7 @@ FP32 = pl.get_regime("fp32")
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "ministral"])
+@pytest.mark.heavy
 def test_perplexity_and_the_choice_of_experts_are_those_of_transformers(name):
     model, expected = open_pretrained(str(FIXTURES / name)), np.load(FIXTURES / name / "expected.npz")
     windows, programs = [Window(0, expected["tokens"].astype(np.int32))], Programs(model, get_backend())
@@ -153,6 +154,7 @@ def as_fp8(x):
         ("fp8", as_fp8, as_fp8),
     ],
 )
+@pytest.mark.heavy
 def test_each_expert_is_quantised_as_a_linear_layer_of_its_own(recipe, of_weights, of_rows):
     regime = {"base": "fp32", "rules": [{"role": "experts", "recipe": recipe}]}
     found = pl.jit(pl.autocast(expert_layer, regime))(WEIGHTS, ROWS)

@@ -29,6 +29,7 @@ FP32 = pl.get_regime("fp32")
 
 
 @pytest.mark.parametrize("name", ["gpt2", "flan_t5"])
+@pytest.mark.heavy
 def test_streamed_and_padded_windows_score_as_transformers_does(name):
     pretrained, expected = open_pretrained(str(FIXTURES / name)), np.load(FIXTURES / name / "expected.npz")
     tokens, source = expected["tokens"].astype(np.int32), expected.get("source")
@@ -66,6 +67,7 @@ def test_padding_repeats_the_first_row_on_both_sides_of_an_encoder_decoder():
         ("flan_t5", "encoder.layers.0-2.mlp.up", "encoder.block.N.layer.1.DenseReluDense.wi_1", "dot_general"),
     ],
 )
+@pytest.mark.heavy
 def test_explain_gives_shared_scopes_and_the_checkpoints_own_modules(name, scope, module, operations):
     table = explain_model(str(FIXTURES / name), pl.get_regime("fp16"))
     assert table.module[scope] == module

@@ -68,11 +68,13 @@ def logits(folder):
     ],
     ids=["tensor", "channel", "channel as a column", "blocks with partial edges"],
 )
+@pytest.mark.heavy
 def test_an_fp8_checkpoint_gives_the_logits_of_its_dequantised_twin(dtype, name, block, shape_of, settings, twins):
     narrow, wide = twins(dtype, name, block, shape_of, **settings)
     np.testing.assert_array_equal(logits(narrow), logits(wide))
 
 
+@pytest.mark.heavy
 def test_it_streams_and_audits_as_its_twin(twins, tmp_path):
     folders = twins(ml_dtypes.float8_e4m3fn, "weight_scale_inv", (7, 16), weight_block_size=[7, 16])
     for experiment, keys in {"checkpoint_audit": {}, "kl_vs_fp32": {"regimes": "bf16", "max_tokens": 32}}.items():

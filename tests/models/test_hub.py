@@ -91,6 +91,7 @@ def test_a_closed_port_leaves_the_cache_to_answer(hub):
     assert (pretrained.end_tokens(), take_inventory(NAME).tensors) == ([1], tensors)
 
 
+@pytest.mark.heavy
 def test_a_new_process_whose_endpoint_is_down_keeps_the_stop_tokens(hub):
     open_pretrained(NAME)
     hub.shutdown()
@@ -103,6 +104,7 @@ def test_a_new_process_whose_endpoint_is_down_keeps_the_stop_tokens(hub):
     assert "Retrying" not in done.stderr
 
 
+@pytest.mark.heavy
 def test_stop_tokens_that_the_cache_cannot_settle_are_a_finding(hub, tmp_path):
     source = open_pretrained(NAME).source
     source.find("tokenizer.json")

@@ -17,6 +17,7 @@ CASES = json.loads((Path(__file__).parents[1] / "fixtures/settings.json").read_t
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.heavy
 def test_a_config_means_what_it_means_to_transformers(case, copy_checkpoint):
     file = copy_checkpoint(case["fixture"], **case["set"]) / "config.json"
     file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k not in case["dropped"]}))

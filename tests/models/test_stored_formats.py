@@ -101,6 +101,7 @@ def test_weights_decode_to_their_makers_values(name):
 
 
 @pytest.mark.parametrize("name", [name for name in EXPECTED if EXPECTED[name]["kl"]])
+@pytest.mark.heavy
 def test_the_kl_is_the_makers_with_activations_and_cache(name):
     """NVFP4's activations magnify the last bits of its weights, so those are rounded as the maker's are."""
     dtype = ml_dtypes.bfloat16 if name == "ct_nvfp4" else np.float32
@@ -140,6 +141,7 @@ STATIC_FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
     ],
     ids=["activation_scale", "quant_algo alone", "ModelOpt's NVFP4", "k_scale and v_scale alone"],
 )
+@pytest.mark.heavy
 def test_a_scheme_whose_maker_needs_a_gpu_runs_as_its_twin(name, change, settings, described, changed):
     folder = changed(name, change, **settings)
     assert describe_shipped(open_pretrained(str(folder))) == described
@@ -205,6 +207,7 @@ def test_fused_experts_run_as_those_stored_one_by_one(changed):
 
 
 @pytest.mark.parametrize("family", ["flan_t5", "gemma3_vision"])
+@pytest.mark.heavy
 def test_every_family_has_a_product_for_each_quantised_input(family, copy_checkpoint):
     folder = copy_checkpoint(family)
     plain, tensors = open_pretrained(str(folder)), read_stored(folder)

@@ -17,6 +17,7 @@ print(pl.run("kl_vs_fp32", model=sys.argv[2], regimes="fp32", max_tokens=8, out=
 """
 
 
+@pytest.mark.heavy
 def test_a_flax_family_runs_and_never_imports_it(tiny, tmp_path):
     for name in ("torch", "transformers"):
         (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")

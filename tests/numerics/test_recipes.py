@@ -38,6 +38,7 @@ TWINS = {"int8": (by_integers(8), 1, 10**6), "int4": (by_integers(4), 1, 128), "
 
 
 @pytest.mark.parametrize("name", TWINS)
+@pytest.mark.heavy
 def test_a_weight_recipe_gives_its_makers_values_and_its_twins(name):
     assert_allclose(stored(name, RECORDED["weight"]), RECORDED[name], rtol=2**-22)
     w = blockwise(W, *TWINS[name])  # whose rows end in a short block

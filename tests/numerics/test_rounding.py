@@ -87,6 +87,7 @@ def test_equals_gfloat_in_every_deterministic_mode_under_a_plain_jit(name):
 
 @pytest.mark.parametrize("name", [name for name, (_, dtype) in FORMATS.items() if dtype])
 @np.errstate(all="ignore")
+@pytest.mark.heavy
 def test_equals_ml_dtypes(name):
     oracle, dtype = FORMATS[name]
     x = hard_cases(oracle)
@@ -130,6 +131,7 @@ def test_bit_patterns_equal_gfloats(name):
         ("e2m1", 0.01, 0, 0.5),
     ],
 )
+@pytest.mark.heavy
 def test_stochastic_rounding_is_unbiased(name, x, below, above):
     count, x = 2**18, float(np.float32(x))
     draws = np.asarray(pl.round_to(jnp.full(count, x), name, rounding="stochastic", key=jax.random.key(0)), float)
@@ -137,6 +139,7 @@ def test_stochastic_rounding_is_unbiased(name, x, below, above):
     assert abs(draws.mean() - x) < 4 * np.sqrt((x - below) * (above - x) / count)
 
 
+@pytest.mark.heavy
 def test_stochastic_rounding_leaves_a_formats_own_values_alone():
     values = np.repeat(every_value(oracles.format_info_ocp_e5m2), 64)
     assert_same(pl.round_to(values, "e5m2", rounding="stochastic", key=jax.random.key(1)), values)
@@ -161,6 +164,7 @@ def test_bad_arguments_are_explained(name, options, message):
         pl.round_to(1.0, name, **options)
 
 
+@pytest.mark.heavy
 def test_the_quantiser_yields_values_that_a_native_product_could_take():
     x = np.random.default_rng(0).standard_normal((4, 64), np.float32)
     quantized = Quantizer(RECIPES["mxfp8"].weights, Axes(summed=1, kept=0), IEEE).quantize(jnp.asarray(x))

@@ -213,6 +213,7 @@ def test_every_preset_has_a_colour_of_its_own():
     assert len(set(map(figures.colour_of, presets()))) == len(presets())
 
 
+@pytest.mark.heavy
 def test_a_new_process_keeps_the_colours_and_reports_without_jax_pyplot_or_a_changed_setting(
     samples, tmp_path, request
 ):

@@ -71,6 +71,7 @@ def study(monkeypatch, cli, tmp_path):
     return run
 
 
+@pytest.mark.heavy
 def test_a_real_run_stores_its_page_and_store_tokens_keeps_the_text_out(tiny, tmp_path):
     (tmp_path / "secret.txt").write_text("§" + "Z" * 20, "utf-8")
     keys = {"model": tiny, "text": tmp_path / "secret.txt", "regimes": "bf16", "out": tmp_path}
@@ -126,6 +127,7 @@ def test_users_text_stays_text_in_the_terminal_the_config_and_the_csv(study, awk
 
 
 @pytest.mark.parametrize("name", ["train", "grad_underflow", "activation_audit", "find_policy", "accumulation"])
+@pytest.mark.heavy
 def test_a_study_gets_each_of_its_figures(name, samples):
     page = Page(render([samples.store(samples.of(name), name)]))
     assert page.figures == [chart.title for chart in charts_of(name)] != []

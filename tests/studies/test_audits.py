@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 SHORT = {"text": "bundled:paragraph", "max_tokens": 48}
 
 
+@pytest.mark.heavy
 def test_the_planted_fault_is_named_and_trips_the_gate(faulty, cli):
     status, printed = cli(
         "run", "exp=activation_audit", f"model={faulty}", "max_tokens=48", "regimes=fp16", "fail_on=degraded"
@@ -35,6 +36,7 @@ def test_the_planted_fault_is_named_and_trips_the_gate(faulty, cli):
 
 
 @pytest.mark.parametrize("study", ["activation_audit", "kl_vs_fp32"])
+@pytest.mark.heavy
 def test_no_regime_is_blamed_for_a_checkpoint_that_is_not_finite_in_fp32(study, copy_checkpoint, tmp_path):
     file = (folder := copy_checkpoint()) / "model.safetensors"
     tensors = load_file(file)
@@ -64,6 +66,7 @@ def test_a_fault_of_eager_attention_alone_is_said_to_be_so(study, loud_scores, t
     assert "fp16 is broken, but fp16_fused is" in run.answer[-2] and "Transformers by default" in run.answer[-2]
 
 
+@pytest.mark.heavy
 def test_a_fault_that_fused_kernels_share_is_not_put_down_to_them(faulty, tmp_path):
     run = pl.run("kl_vs_fp32", model=faulty, **SHORT, regimes="fp16", out=tmp_path)
     assert np.isnan(run.summary.kl_mean[1]) and "fused" not in " ".join(run.findings)

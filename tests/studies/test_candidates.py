@@ -18,7 +18,7 @@ from precision_lab.studies.inputs import open_inputs
 from precision_lab.studies.keys import CandidateKeys, TextSpec
 from tests.conftest import FIXTURES
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
 TEXT = "The ferry left at dawn, and the gulls with it."
 HURT = "model.layers.1.mlp.down_proj.weight"

@@ -23,7 +23,7 @@ from precision_lab.studies.engine_mismatch.scoring import score
 from tests.data.conversations import save_tokenizer
 from tests.servers import scripted
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
 FP32, BF16, BOS = pl.get_regime("fp32"), pl.get_regime("bf16"), 257
 ROWS, PROMPT, WIDTH = 4, 6, 30

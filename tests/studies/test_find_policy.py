@@ -17,7 +17,7 @@ from precision_lab.studies.inputs import open_inputs
 from precision_lab.studies.keys import TextSpec
 from tests import real_stacks
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
 SHORT = {"text": "bundled:paragraph", "max_tokens": 48}
 

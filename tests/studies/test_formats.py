@@ -32,6 +32,7 @@ def test_the_published_dot_product(tmp_path):
     assert summary.relative_error["this device"] < 1e-5 < 1e-3 < summary.relative_error["fp16 every 1"]
 
 
+@pytest.mark.heavy
 def test_the_ladder_descends(tiny, tmp_path):
     regimes = ["tf32", "bf16", "mxfp8", "nvfp4"]
     summary = pl.run("format_ladder", model=tiny, regimes=regimes, max_tokens=96, out=tmp_path).summary
@@ -40,6 +41,7 @@ def test_the_ladder_descends(tiny, tmp_path):
     assert (summary.kl_mean.to_numpy()[1:] > 4 * summary.kl_mean.to_numpy()[:-1]).all()
 
 
+@pytest.mark.heavy
 def test_a_windows_result_does_not_depend_on_its_batch(tiny):
     """Its neighbour and its padding differ. FP32's noise may move a value across a rounding now and then."""
     pretrained, rng = open_pretrained(str(tiny)), np.random.default_rng(0)
@@ -50,6 +52,7 @@ def test_a_windows_result_does_not_depend_on_its_batch(tiny):
     pd.testing.assert_series_equal(together.kl, alone.kl, check_index=False, rtol=1e-3, atol=0)
 
 
+@pytest.mark.heavy
 def test_a_recipe_for_the_kv_cache_is_felt_without_decoding_and_in_one_layer_alone(tiny, tmp_path):
     regime = {"name": "kv", "base": "fp32", "rules": [{"scope": "layers.1", "role": "kv_cache", "recipe": "fp8"}]}
     layers = pl.run("kl_vs_fp32", model=tiny, regimes=[regime], max_tokens=32, out=tmp_path).table("layers")

@@ -56,6 +56,7 @@ def test_each_family_gives_the_counts_of_pytorch(name, copy_checkpoint, tmp_path
         assert "overflows at scale 2^23" in run.answer[-2]
 
 
+@pytest.mark.heavy
 def test_a_stage_at_a_time_gives_the_gradients_of_the_whole_model(copy_checkpoint):
     """T5 has it all: two sides, and weights that stages share. The rule sets one block apart from its like."""
     pretrained = open_pretrained(str(copy_checkpoint("t5")))
@@ -75,6 +76,7 @@ def test_a_stage_at_a_time_gives_the_gradients_of_the_whole_model(copy_checkpoin
     assert all(staged.scope_of(path) == whole.scope_of(path) for path in expected.weights)
 
 
+@pytest.mark.heavy
 def test_transfers_and_compilations_grow_with_neither_depth_nor_vocabulary(tiny, monkeypatch, caplog):
     shape, tokens, fetched = open_pretrained(str(tiny)).model.config, np.arange(8, dtype=np.int32)[None], []
 
@@ -131,6 +133,7 @@ def test_a_mesh_gives_the_figures_of_one_device(tiny, tmp_path, monkeypatch):
         assert_allclose(found, expected, rtol=0.05)
 
 
+@pytest.mark.heavy
 def test_a_text_without_a_next_token_is_refused(refusal, tiny):
     assert "no loss" in refusal("run", "exp=grad_underflow", f"model={tiny}", "max_tokens=1")
 

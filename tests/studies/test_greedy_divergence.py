@@ -14,7 +14,7 @@ from precision_lab.models.staged import read_weights
 from precision_lab.studies.greedy_divergence.findings import findings, next_steps
 from precision_lab.studies.greedy_divergence.keys import Config
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
 NARROW_CACHE = {"name": "narrow_cache", "base": "fp32", "rules": [{"scope": "*.cache", "format": "bf16"}]}
 

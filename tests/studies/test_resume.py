@@ -18,6 +18,8 @@ from precision_lab.training import checkpoints
 from precision_lab.training.loop import Trainer
 from tests.limits import limited
 
+pytestmark = pytest.mark.heavy
+
 KEYS = {
     "task": "tests.studies.toy_tasks:noisy",
     "regimes": [{"name": "scaled", "base": "fp16", "loss_scale": {"initial": 2**15, "period": 3}}],

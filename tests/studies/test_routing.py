@@ -19,7 +19,7 @@ from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import read_weights
 from tests import mixtures
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
 TOKENIZER = load_tokenizer(mixtures.FOLDER.parent / "tokenizer.json", "")
 TEXTS = ["The ferry left the harbour at dawn, in thick fog.", "Gulls followed it.", "By noon the coast had gone."]

@@ -13,7 +13,7 @@ from precision_lab.data.windows import Window
 from precision_lab.training import language_model as language
 from tests.limits import limited
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
 WORDS = (Path(pl.__file__).parent / "data/bundled/long.txt").read_text().split()
 DOCUMENTS = [" ".join(WORDS[5 * i : 5 * i + 2 + i % 4]) for i in range(30)]  # a window each, of unequal lengths

@@ -14,7 +14,7 @@ from precision_lab.training.networks import network_of
 from precision_lab.training.tasks import shuffled, task_problem
 from tests.studies import toy_tasks
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
 PLAIN_SGD = {"optimizer": "sgd", "beta1": 0, "clip_norm": None, "weight_decay": 0, "schedule": "constant", "warmup": 0}
 

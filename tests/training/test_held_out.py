@@ -59,6 +59,7 @@ def scores(batch_size, regime="fp32", finish=lambda x: x, x=X, **fields):
 
 
 @pytest.mark.parametrize(("batch_size", "regime"), [(1, "fp32"), (16, "fp32"), (5000, "fp32"), (16, "bf16")])
+@pytest.mark.heavy
 def test_scores_that_are_no_means_agree_with_scikit_learns(batch_size, regime):
     x, y = (X if regime == "fp32" else X.astype(ml_dtypes.bfloat16)).astype(float).ravel(), Y.astype(float).ravel()
     ours = {"rmse": rmse, "f1": f1, "auc": auc, "matthews": matthews, "worst": lambda a, b: abs(a - b).max()}

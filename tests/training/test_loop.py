@@ -23,6 +23,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
         ("loud", {"base": "fp16", "loss_scale": {"initial": 4}}, 0.01, "collapsed", [1, 9, 1, 1]),
     ],
 )
+@pytest.mark.heavy
 def test_a_trial_ends_alike_with_far_fewer_fetches(task, regime, rate, status, stretches, tmp_path, monkeypatch):
     settings = plain_settings(40, 12, rate, optimizer="sgd", beta1=0)
     trainer = loop.Trainer(task_problem(getattr(toy_tasks, task), task, 12), settings, get_backend(), None)

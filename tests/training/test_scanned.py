@@ -21,7 +21,7 @@ from precision_lab.training.language_model import random_weights
 from precision_lab.training.scanned import Loop, in_loops
 from precision_lab.transforms.autocast import call_in, survey_of
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
 
 def llama(layers, windows=(None,)):

@@ -54,6 +54,7 @@ def stepper(objective, regime, settings, params):
 
 
 @pytest.mark.parametrize("loss_scale", ["none", "dynamic"])
+@pytest.mark.heavy
 def test_in_fp32_it_is_optax_adamw_with_clipping_and_a_schedule(loss_scale):
     settings = plain_settings(
         10, 8, 0.1, schedule="cosine", warmup=0.3, beta2=0.9, eps=1e-2, weight_decay=0.2, clip_norm=0.5

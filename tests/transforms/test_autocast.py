@@ -67,6 +67,7 @@ def everything(w, x):
 W, X = normal(0, 16, 16) / 4, normal(1, 8, 16)
 
 
+@pytest.mark.heavy
 def test_fp32_is_the_identity_for_values_and_gradients():
     with jax.default_matmul_precision("highest"):
         expected = pl.jit(jax.value_and_grad(everything, (0, 1)))(W, X)
@@ -74,6 +75,7 @@ def test_fp32_is_the_identity_for_values_and_gradients():
     jax.tree.map(assert_array_equal, actual, expected)
 
 
+@pytest.mark.heavy
 def test_second_derivatives_pass_through_custom_rules():
     def fn(x):
         return jnp.sum(jax.nn.softplus(x) * jax.nn.softmax(x))
@@ -82,6 +84,7 @@ def test_second_derivatives_pass_through_custom_rules():
 
 
 @each_narrow
+@pytest.mark.heavy
 def test_everything_differentiates_in_16_bits(regime):
     expected = jax.grad(everything)(W / 8, X)
     with pytest.warns(UserWarning, match="does not cover"):  # the determinant
@@ -101,6 +104,7 @@ def test_vmap_outside_equals_vmap_inside():
     assert_array_equal(outside, pl.jit(pl.autocast(layer, "bf16"))(W, X))
 
 
+@pytest.mark.heavy
 def test_fp64_is_float64_inside_loops_and_custom_rules_too():
     def fn(w, x):
         return jnp.sum(jax.nn.softplus(WRAPPERS["nested"](w, x)).at[0].add(x[1]) ** 2)
@@ -145,6 +149,7 @@ TOKENS = np.arange(24) * 2
 
 
 @each_narrow
+@pytest.mark.heavy
 def test_equals_a_model_cast_by_hand(regime):
     policy = pl.get_policy(f"p=f32,c={regime},o=f32")
     expected = pl.jit(lambda *args: block_by_hand(policy, *args))(PARAMS, TOKENS)
@@ -201,6 +206,7 @@ GRADIENT_SUMS = {
 
 @pytest.mark.parametrize("regime", ["bf16", "fp16", "bf16_naive", "fp16_naive"])
 @pytest.mark.parametrize("case", [*GRADIENT_SUMS, "bias under vmap"])
+@pytest.mark.heavy
 def test_thousands_of_gradients_sum_to_within_one_rounding(regime, case):
     dtype = NARROW[regime[:4]]
     gradients = (normal(5, 8192, 8) + 1).astype(dtype).astype(np.float32)
@@ -224,6 +230,7 @@ def test_thousands_of_gradients_sum_to_within_one_rounding(regime, case):
         (lambda x: jax.nn.softmax(x)[0], np.float16(1 / 150_000)),
     ],
 )
+@pytest.mark.heavy
 def test_sums_and_their_counts_do_not_overflow(fn, expected):
     assert pl.jit(pl.autocast(fn, "fp16_naive"))(np.full(150_000, 8, np.float32)) == expected
 
@@ -290,12 +297,14 @@ def test_one_jitted_function_takes_the_rules_of_each_scope_that_calls_it():
     assert pl.jit(pl.autocast(fn, regime))(jnp.float32(2048)) == [2049, 2048]
 
 
+@pytest.mark.heavy
 def test_a_rule_that_matches_nothing_gets_a_suggestion():
     regime = {"base": "fp16", "rules": [{"scope": "sofmax", "format": "fp32"}]}
     with pytest.raises(pl.InputError, match="Did you mean 'softmax'"):
         pl.autocast(block, regime)(PARAMS, TOKENS)
 
 
+@pytest.mark.heavy
 def test_explain_reads_linen_scopes_and_the_roles_that_they_imply():
     class PreNorm(nn.Module):
         @nn.compact

@@ -47,6 +47,7 @@ def rounded(arrays, dtype):
 
 @each_product
 @pytest.mark.parametrize("regime", NARROW)
+@pytest.mark.heavy
 def test_all_three_products_round_their_operands_and_result(regime, product, weights, inputs):
     arrays = operands(product, weights, inputs)
     expected = rounded(with_gradients(product, *rounded(arrays, NARROW[regime])), NARROW[regime])
@@ -66,6 +67,7 @@ def test_a_product_that_is_ragged_along_its_sum_is_rounded(regime):  # JAX has n
 
 
 @each_product
+@pytest.mark.heavy
 def test_all_three_products_take_a_recipe(product, weights, inputs):
     arrays, regime = (
         operands(product, weights, inputs),
@@ -78,6 +80,7 @@ def test_all_three_products_take_a_recipe(product, weights, inputs):
 
 
 @pytest.mark.parametrize("regime", ["fp8", "mxfp8", "nvfp4"])
+@pytest.mark.heavy
 def test_each_expert_of_a_ragged_product_is_scaled_as_a_layer_of_its_own(regime):
     w, x = normal(0, 2, 32, 4) * np.float32([1, 2**-14])[:, None, None], np.tile(normal(1, 4, 32), (2, 1))
     grouped = run(lambda w, x: lax.ragged_dot(x, w, jnp.array([4, 4])), regime, w, x)
@@ -135,6 +138,7 @@ def new_product():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.heavy
 def test_what_stays_in_fp32_is_unverified_until_a_rule_asks_for_that(fn, name):
     scoped, x = pl.scope("odd")(fn), normal(0, 4, 4)
     found = judged(scoped, x, x, regime="bf16")
@@ -155,6 +159,7 @@ def test_a_fault_that_is_seen_stays_a_fault_beside_what_is_not_covered():
     assert judged(lambda x: jnp.fft.fft(x * x).real, jnp.array([300.0, 1]), regime="fp16")["verdict"] == "broken"
 
 
+@pytest.mark.heavy
 def test_a_gradient_that_stays_in_fp32_comes_with_a_warning():
     with pytest.warns(UserWarning, match="did not run in fp16.*fft"):
         pl.gradient_underflow(lambda w: jnp.fft.fft(w).real.sum(), normal(0, 4), regimes="fp16", loss_scales=1)

@@ -18,6 +18,7 @@ SIZES = {"a": 3, "b": 5, "j": 2, "k": 160, "m": 48, "n": 64}
 @pytest.mark.parametrize(
     ("dtype", "is_lacking"), [("float32", False), ("float16", False), ("bfloat16", False), ("bfloat16", True)]
 )
+@pytest.mark.heavy
 def test_a_product_is_summed_in_fp32_and_rounded_once(dtype, is_lacking, monkeypatch):
     monkeypatch.setattr(cpu_products, "lacks_bf16_products", lambda: is_lacking)
     rng, backend, dtype = np.random.default_rng(0), get_backend(), jnp.dtype(dtype)

@@ -93,6 +93,7 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.heavy
 def test_all_three_products_follow_the_recipe_window_by_window(recipe):
     weights, activations, gradients = (lambda x, how=how: blockwise(x, *how) for how in RECIPES[recipe])
     y, dw, dx = passes(linear, alone(recipe), W, X, G)
@@ -133,6 +134,7 @@ def test_the_preset_takes_linear_layers_and_leaves_attention_and_the_head():
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "fp8_block", "mxfp8", "nvfp4"])
+@pytest.mark.heavy
 def test_scales_hide_no_infinity_and_make_no_nan_of_zeros(recipe):
     x = np.zeros((2, 1, 130), np.float32)
     x[1, 0, 0] = np.inf
@@ -160,6 +162,7 @@ def slowly(terms, every):
 
 
 @pytest.mark.parametrize("every", [1, 16])
+@pytest.mark.heavy
 def test_a_narrow_accumulator_serves_both_passes(every):
     """Small whole numbers keep a run's FP32 sum exact, so the order within it is no matter."""
     w, x, g = (
@@ -227,6 +230,7 @@ def test_an_emulated_cast_rounds_cotangents_under_vmap_too():
     assert gradients.tolist() == [0, -20]
 
 
+@pytest.mark.heavy
 def test_an_audit_gives_the_shares_that_a_recipe_clips_and_zeroes():
     x = np.float32([[500, 1, 1e-4, 0] * 8])  # one MX block, whose scale is 1
     row = pl.audit(linear, np.ones((3, 32), np.float32), x, regime="mxfp8").iloc[0]
@@ -242,6 +246,7 @@ def test_an_audit_gives_the_shares_that_a_recipe_clips_and_zeroes():
     ("regime", "cause"),
     [("fp8_unscaled", "fatal"), ({"base": "fp8_unscaled", "overflow": "saturate"}, "clips")],
 )
+@pytest.mark.heavy
 def test_an_audit_blames_an_operand_that_has_no_scale(regime, cause):
     table = pl.audit(linear, np.eye(2, dtype=np.float32), np.float32([[900, 890]]), regime=regime)
     assert table[["format", "peak", "overflow", "verdict"]].to_numpy().tolist() == [["e4m3", 900, cause, "broken"]]

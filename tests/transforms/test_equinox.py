@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import precision_lab as pl
 
@@ -26,6 +27,7 @@ def loss(model, x):
     return (jax.vmap(model)(x, jax.random.split(KEY, len(x))) ** 2).mean()
 
 
+@pytest.mark.heavy
 def test_each_layer_has_a_scope_and_a_norm_its_role():
     params, static = eqx.partition(Net(KEY), eqx.is_array)
     before = dict(vars(eqx.nn.Linear))
@@ -36,6 +38,7 @@ def test_each_layer_has_a_scope_and_a_norm_its_role():
     assert dict(vars(eqx.nn.Linear)) == before
 
 
+@pytest.mark.heavy
 def test_a_rule_reaches_one_layer():
     mlp = Net(KEY).mlp
     regime = {"base": "fp32", "rules": [{"scope": "layers.1", "format": "bf16"}]}
@@ -49,6 +52,7 @@ def test_gradients_are_given_by_layer():
     assert set(table.scope[table.kind == "activation"]) == {"mlp.layers.0", "mlp.layers.1"}
 
 
+@pytest.mark.heavy
 def test_a_step_with_dropout_and_a_loss_scale_is_that_of_filter_jit():
     optimizer = optax.sgd(0.1)
 

@@ -40,6 +40,7 @@ KERNELS = {
 
 @each_narrow
 @pytest.mark.parametrize(("fn", "exact", "args"), KERNELS.values(), ids=KERNELS)
+@pytest.mark.heavy
 def test_a_kernel_rounds_once(regime, fn, exact, args):
     expected = exact(*(x.astype(NARROW[regime]).astype(np.float64) for x in args)).astype(NARROW[regime])
     assert np.mean(run(fn, f"{regime}_fused", *args) != expected) < 0.005  # where FP32's last digit turns a tie
@@ -47,6 +48,7 @@ def test_a_kernel_rounds_once(regime, fn, exact, args):
 
 
 @each_narrow
+@pytest.mark.heavy
 def test_values_are_rounded_between_kernels(regime):
     fused = f"{regime}_fused"
     layers = nnx.Sequential(*(nnx.Linear(16, 16, rngs=nnx.Rngs(seed)) for seed in (0, 1)), jax.nn.silu)
@@ -69,6 +71,7 @@ def test_a_fused_gelu_has_a_slope_far_from_zero():
     assert np.isnan(slope("fp16")).any()
 
 
+@pytest.mark.heavy
 def test_an_audit_says_where_the_kernels_decide():
     loud = 80 * abs(X)  # its scores overflow FP16, and nothing else does
     assert judged(attention, loud, regime="fp16_fused")["verdict"] == "safe"

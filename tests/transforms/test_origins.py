@@ -26,6 +26,7 @@ def test_a_constant_stays_exact_on_its_way_in_and_out(wrap):
 
 
 @each_wrapper
+@pytest.mark.heavy
 def test_a_sum_stays_in_its_accumulator_on_its_way_in_and_out(wrap):
     def means(x):
         count = jnp.float32(x.size)
@@ -56,6 +57,7 @@ def test_the_backward_pass_reads_constants_as_the_forward_pass_did(name):
 
 
 @each_wrapper
+@pytest.mark.heavy
 def test_an_audit_finds_the_same_peak_and_fault(wrap):
     def energy(x, scale):
         with pl.scope("square"):
@@ -78,6 +80,7 @@ def test_a_counter_that_a_loop_carries_stays_exact_and_a_carry_that_meets_data_d
 
 
 @pytest.mark.parametrize("name", ["jit", "remat", "scan over its operands", "cond"])
+@pytest.mark.heavy
 def test_a_value_that_is_read_twice_has_the_same_gradient_in_a_wrapper(name):
     def gradient(wrap):
         loss = pl.autocast(lambda x: (wrap(lambda h: jnp.tanh(h) * h)(x * 1.1) ** 2).sum(), "bf16")

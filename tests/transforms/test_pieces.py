@@ -37,6 +37,7 @@ def test_pieces_that_differ_are_told_apart_and_like_ones_compile_once():
 
 
 @pytest.mark.parametrize("regime", ["bf16", "fp16_amp"])
+@pytest.mark.heavy
 def test_wrapping_the_layers_of_a_deep_function_changes_no_figure(regime):
     plain, wrapped = (
         pl.compare(lambda arrays, wrap=wrap: deep(arrays, wrap)["x"], [*WEIGHTS, X], regimes=[regime], logits=False)

@@ -23,6 +23,7 @@ def network():
 @pytest.mark.parametrize(
     "call", [lambda model: pl.autocast(model, "bf16")(X), lambda model: pl.autocast(lambda m: m(X), "bf16")(model)]
 )
+@pytest.mark.heavy
 def test_statistics_and_dropout_move_as_they_do_without_autocast(call):
     plain, cast = network(), network()
     for _ in range(2):

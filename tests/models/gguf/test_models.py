@@ -47,6 +47,7 @@ def computation(config):
     return dataclasses.replace(config, rope=None), rope or []
 
 
+@pytest.mark.heavy
 def test_an_fp32_file_is_the_model_that_it_was_made_from(each_original, tmp_path):
     file, before = convert(each_original, tmp_path / "a.gguf", "F32"), open_pretrained(str(each_original))
     after = open_pretrained(str(file))
@@ -119,6 +120,7 @@ def run(llama, tmp_path_factory):
     return pl.run("kl_vs_fp32", model=llama, text=llama / "chat.jsonl", regimes="fp32", candidates=files, out=out)
 
 
+@pytest.mark.heavy
 def test_candidates(run):
     summary, tensors = run.table("summary").set_index("regime"), run.table("tensors")
     assert summary.positions.tolist() == [len(REPLY) + 1] * 3
