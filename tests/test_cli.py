@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import precision_lab as pl
-from precision_lab.studies.experiments import get_experiment, list_experiments, parse_overrides
+from precision_lab.studies.experiments import as_typed, get_experiment, list_experiments, parse_overrides
 
 ROOT = Path(__file__).parents[1]
 
@@ -116,6 +116,13 @@ def test_list_shows_experiments_keys_and_regimes(cli):
     assert {"qwen3_kl", "fp16_naive"} <= set(cli("list")[1].split())
     assert all("platform" in cli("list", experiment.name)[1] for experiment in list_experiments())
     assert "policy: p=f16,c=f16,o=f32" in cli("list", "fp16_naive")[1]
+
+
+@pytest.mark.parametrize("experiment", list_experiments(), ids=lambda experiment: experiment.name)
+def test_each_listed_default_can_be_typed_back(experiment):
+    config = experiment.jobs({})[0].config
+    words = [f"{key}={as_typed(value)}" for key, value in config.model_dump(mode="json").items()]
+    assert experiment.jobs(parse_overrides(words))[0].config == config
 
 
 def test_a_mapping_serves_wherever_it_does_in_run(cli):

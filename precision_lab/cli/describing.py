@@ -1,12 +1,12 @@
 """The verbs that say what there is: `list`, `explain` and `doctor`."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
-from precision_lab.cli.forms import as_typed
 from precision_lab.devices.offline import prepare_tpu_compiler
 from precision_lab.errors import unknown
 from precision_lab.exits import Status
@@ -16,6 +16,7 @@ from precision_lab.records import Record, validate
 from precision_lab.report.lines import print_pairs, say
 from precision_lab.studies.experiments import (
     Experiment,
+    as_typed,
     get_experiment,
     list_experiments,
     nest,
@@ -51,7 +52,7 @@ def _print_keys(experiment: Experiment) -> None:
     say(f"{experiment.name}: {experiment.description}\n")
     fields = experiment.config_class.model_fields
     pairs = {key: f"{as_typed(values[key])}\n  {field.description}" for key, field in reversed(fields.items())}
-    print_pairs(pairs | {f"sweep.{key}": as_typed([job.swept[key] for job in jobs]) for key in jobs[0].swept})
+    print_pairs(pairs | {f"sweep.{key}": json.dumps([job.swept[key] for job in jobs]) for key in jobs[0].swept})
 
 
 class _ExplainKeys(Record):

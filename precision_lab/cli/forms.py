@@ -1,8 +1,7 @@
-"""The forms in which a run or a value is printed."""
+"""The forms in which a run is printed."""
 
-import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from precision_lab.errors import InputError
 
@@ -29,11 +28,3 @@ def without_form(words: Sequence[str]) -> tuple[list[str], Form]:
     if len(forms) > 1:
         raise InputError("Give --json or --markdown. `report RUN` prints a stored run in the other.")
     return [word for word in words if word not in forms], forms[0] if forms else None
-
-
-def as_typed(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(as_typed, value))}]"
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{key}: {as_typed(item)}' for key, item in value.items())}}}"
-    return value if isinstance(value, str) else json.dumps(value)

@@ -1,13 +1,10 @@
 """The next command to type, made so that it asks about the same model and text as the run that suggests it."""
 
-import json
 import shlex
 from typing import Any
 
-from precision_lab.numerics.presets import abridge
-from precision_lab.numerics.regime import Regime
 from precision_lab.runs.findings import with_code
-from precision_lab.studies.experiments import get_experiment
+from precision_lab.studies.experiments import as_typed, get_experiment
 from precision_lab.studies.keys import StudyConfig
 
 _CARRIED = ("model", "text", "text_field", "encoding", "max_tokens", "seq_len", "store_tokens", "kl_budget", "platform")
@@ -21,20 +18,10 @@ def next_step(purpose: str, experiment: str, after: StudyConfig | None = None, *
         carried = {key: own[key] for key in _CARRIED if key in own and own[key] != defaults.get(key, own[key])}
         if "verify_text" in defaults and own.get("text", "").lower() == defaults["verify_text"]:
             carried["verify_text"] = "bundled:passages"  # a search may not be verified on the text that it read
-    words = [f"{key}={_as_typed(value)}" for key, value in {"exp": experiment, **carried, **keys}.items()]
+    words = [f"{key}={as_typed(value)}" for key, value in {"exp": experiment, **carried, **keys}.items()]
     return with_code(f"Next, {purpose}:", f"python -m precision_lab run {shlex.join(words)}")
 
 
 def check_the_weights(after: StudyConfig) -> str:
     """The next step where FP32 itself is not finite."""
     return next_step("look for weights that are not finite", "checkpoint_audit", after)
-
-
-def _as_typed(value: Any) -> str:
-    if isinstance(value, Regime):
-        value = abridge(value)
-    elif isinstance(value, list | tuple):
-        value = [abridge(item) if isinstance(item, Regime) else item for item in value]
-        if all(str(item).replace("_", "").isalnum() for item in value):
-            return ",".join(map(str, value))
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

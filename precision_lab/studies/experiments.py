@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import json
 import math
 import pkgutil
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from precision_lab.errors import InputError, unknown
+from precision_lab.numerics.presets import abridge
+from precision_lab.numerics.regime import Regime
 from precision_lab.records import refuse_split_number, validate
 from precision_lab.studies.keys import Hosts, Mesh, PlannedConfig, SpreadConfig, StudyConfig
 from precision_lab.studies.train.keys import TrainingConfig
@@ -134,6 +137,19 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
         is_yaml = value == "null" or (value.startswith(("[", "{")) and not Path(value[:255]).exists())
         overrides[key] = parse_yaml(value, key) if is_yaml else value
     return overrides
+
+
+def as_typed(value: Any) -> str:
+    """What to type after `key=` for this value."""
+    if isinstance(value, Regime):
+        value = abridge(value)
+    elif isinstance(value, list | tuple):
+        value = [abridge(item) if isinstance(item, Regime) else item for item in value]
+        if value and all(isinstance(item, str) and item.isidentifier() for item in value):
+            return ",".join(value)
+        if all(isinstance(item, int | float) for item in value):  # without brackets, 128,512 could be one number
+            return f"[{','.join(map(str, value))}]"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _experiment_files() -> dict[str, Path]:
