@@ -17,7 +17,7 @@ from precision_lab.report.exchange import run_as_markdown
 from precision_lab.runs.findings import split_code, with_code
 from precision_lab.runs.results import open_run
 from precision_lab.runs.store import MANIFEST, RunFolder
-from precision_lab.runs.verdicts import tripping, verdicts_of
+from precision_lab.runs.verdicts import trips, verdicts_of
 from precision_lab.studies.commands import next_step
 from precision_lab.studies.experiments import get_experiment, parse_overrides
 
@@ -188,7 +188,8 @@ def test_training_trips_a_gate_only_beyond_the_tolerance():
         for seed, gap in enumerate(own)
     ]
     verdicts = verdicts_of({"seeds": compare_seeds(pd.DataFrame(rows))})
-    assert [list(tripping(verdicts, gate)) for gate in ("unknown", "worse", "failed", None)] == [
+    gates = "unknown", "worse", "failed", None
+    assert [[name for name in verdicts if trips({name: verdicts[name]}, gate)] for gate in gates] == [
         ["noisy", "far", "lost"],
         ["far", "lost"],
         ["lost"],

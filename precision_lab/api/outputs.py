@@ -24,7 +24,7 @@ from precision_lab.numerics.presets import RegimeLike, get_regime, told_apart
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import Costs
 from precision_lab.records import listed, validate_choice
-from precision_lab.runs.verdicts import OVER_BUDGET, tripping, verdicts_of
+from precision_lab.runs.verdicts import OVER_BUDGET, trips, verdicts_of
 from precision_lab.studies.base import Outcome
 from precision_lab.transforms import explain as explaining
 
@@ -81,7 +81,7 @@ def compare(
         findings=[row.finding for row in rows if row.columns["regime"] in verdicts],
         next_steps=findings.after_compare(dict(zip(resolved, summary.verdict[1:], strict=True)), options),
         identity=identity(fn),
-        gate_tripped=bool(tripping(verdicts, gate)),
+        gate_tripped=trips(verdicts, gate),
     )
     return Table.of(Study("compare", outcome, [fp32, *resolved], options, outcome.display), **agreement(model))
 
@@ -161,7 +161,7 @@ def audit(
         findings=[verdict, *findings.cause(found), *found.about_fusion, *about_cast],
         next_steps=[findings.after_audit(resolved, options, is_pytorch=bool(model.bridged))] * has_a_fix,
         identity=identity(fn),
-        gate_tripped=bool(tripping({resolved.name: found.verdict}, gate)),
+        gate_tripped=trips({resolved.name: found.verdict}, gate),
     )
     study = Study("audit", outcome, [resolved], options, findings.telling_operations(found.operations))
     return Table.of(study, "operations", **row, **agreement(model))

@@ -119,7 +119,7 @@ def open_config(name: str) -> Blueprint:
     if source.ggufs:
         raw, family, config = layout.read_config(container.read_contents(source), name)
         return Blueprint(source, raw, family, Decoder(config))
-    raw = source.read_json(source.require("config.json", "Give model= a Transformers checkpoint."))
+    raw = source.read_json(source.config_file())
     family, config = read_config(raw, name)
     return Blueprint(source, raw, family, Decoder(config))
 

@@ -79,6 +79,9 @@ class Source:
             raise InputError(f"{self.name}: {path.name} should hold a JSON object.")
         return fields
 
+    def config_file(self) -> Path:
+        return self.require("config.json", "Give model= a Transformers checkpoint.")
+
     @property
     def first_file(self) -> str:
         return self.ggufs[0] if self.ggufs else "config.json"

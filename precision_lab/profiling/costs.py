@@ -62,8 +62,8 @@ class Costs:
 
     def bits_per_weight(self, regime: Regime, parameters: int) -> float:
         """Over all `parameters`, as a file would hold them. Those that no product reads are in the compute format."""
-        multiplied = sum(n * _stored_bits(regime, site) for site, n in self.weights.items())
-        return (multiplied + (parameters - self.weights.total()) * regime.compute_format.stored_bits) / parameters
+        others = (parameters - self.weights.total()) * regime.compute_format.stored_bits
+        return (self._weight_bits(regime) + others) / parameters
 
     def bits_per_multiplied_weight(self, regime: Regime) -> float:
         """Over the weights of every linear layer, the head's among them."""
@@ -76,9 +76,12 @@ class Costs:
         return {
             "fp32_flop_share": wide_flops / self.flops.total(),
             "flops_per_token": self.flops.total() / self.tokens,
-            "weight_bytes": round(sum(n * _stored_bits(regime, site) for site, n in self.weights.items()) / 8),
+            "weight_bytes": round(self._weight_bits(regime) / 8),
             "activation_bytes_per_token": sum(n * bits[site] for site, n in self.values.items()) / 8 / self.tokens,
         }
+
+    def _weight_bits(self, regime: Regime) -> float:
+        return sum(n * _stored_bits(regime, site) for site, n in self.weights.items())
 
 
 def count_costs(model: Architecture, window: Window) -> Costs:

@@ -17,7 +17,7 @@ from precision_lab.evaluation.staged_subject import StagedSubject
 from precision_lab.evaluation.streaming import run_stages
 from precision_lab.models.staged import StagedModel, stage_of
 from precision_lab.numerics.regime import Regime
-from precision_lab.runs.verdicts import tripping, verdicts_of
+from precision_lab.runs.verdicts import trips, verdicts_of
 from precision_lab.studies.activation_audit.findings import display, findings, next_steps, notes
 from precision_lab.studies.activation_audit.keys import Config
 from precision_lab.studies.base import Context, Outcome
@@ -45,7 +45,7 @@ def run(config: Config, context: Context) -> Outcome:
         next_steps=next_steps(summary, config),
         notes=notes(summary, operations, massive, lengths, limit),
         identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(regimes)),
-        gate_tripped=bool(tripping(verdicts_of({"summary": summary}), config.fail_on)),
+        gate_tripped=trips(verdicts_of({"summary": summary}), config.fail_on),
     )
 
 

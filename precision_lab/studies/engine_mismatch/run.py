@@ -18,7 +18,7 @@ from precision_lab.evaluation.residence import placed
 from precision_lab.models.families.gemma3 import text_config
 from precision_lab.report.numbers import count_of
 from precision_lab.runs.store import CONFIG, ROLLOUTS
-from precision_lab.runs.verdicts import tripping, verdicts_of
+from precision_lab.runs.verdicts import trips, verdicts_of
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.candidates import Opened, open_candidates
 from precision_lab.studies.commands import next_step
@@ -99,7 +99,7 @@ def _measure(
             findings.METHOD,
         ],
         identity=identity | ({"candidates": {each.name: each.identity() for each in candidates}} if candidates else {}),
-        gate_tripped=bool(tripping(verdicts_of(tables), config.fail_on)),
+        gate_tripped=trips(verdicts_of(tables), config.fail_on),
     )
 
 

@@ -11,7 +11,7 @@ from precision_lab.evaluation.regime_sources import compare_regimes
 from precision_lab.evaluation.residence import placed
 from precision_lab.evaluation.staged_subject import StagedSubject, about_kl
 from precision_lab.evaluation.subjects import Measurement
-from precision_lab.runs.verdicts import tripping, verdicts_of
+from precision_lab.runs.verdicts import trips, verdicts_of
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.candidates import Opened, open_candidates
 from precision_lab.studies.inputs import Inputs, describe_plan, open_any_inputs, open_inputs
@@ -60,7 +60,7 @@ def compare(config: ComparisonConfig, inputs: Inputs, context: Context, candidat
         next_steps=next_steps(summary, config),
         notes=notes(summary, budget),
         identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(run_in), routed=True),
-        gate_tripped=bool(tripping(verdicts_of(tables), config.fail_on)),
+        gate_tripped=trips(verdicts_of(tables), config.fail_on),
     )
 
 

@@ -13,7 +13,7 @@ from precision_lab.devices.memory import Need, require_both
 from precision_lab.errors import InputError
 from precision_lab.profiling.footprints import check_training
 from precision_lab.runs.store import CHECKPOINTS, CONFIG, as_file_name
-from precision_lab.runs.verdicts import tripping, verdicts_of
+from precision_lab.runs.verdicts import trips, verdicts_of
 from precision_lab.studies.base import Context, Outcome, agree_on_inputs
 from precision_lab.studies.train.findings import display, findings, next_steps, notes
 from precision_lab.studies.train.keys import OBJECT, TrainingConfig
@@ -80,7 +80,7 @@ def run_trials(
         next_steps=next_steps(tables, config, str(context.folder.path / CONFIG)) if can_rerun else [],
         notes=notes(tables),
         identity=problem.identity,
-        gate_tripped=bool(tripping(verdicts_of(tables), config.fail_on)),
+        gate_tripped=trips(verdicts_of(tables), config.fail_on),
     )
 
 

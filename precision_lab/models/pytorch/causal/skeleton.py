@@ -38,7 +38,7 @@ class Skeleton:
 
 
 def build_skeleton(source: Source) -> Skeleton:
-    file = source.require("config.json", "Give model= a Transformers checkpoint.")
+    file = source.config_file()
     raw_config = source.read_json(file)
     kind = str(raw_config.get("model_type"))
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
