@@ -8,7 +8,6 @@ import pandas as pd
 
 from precision_lab.analysis.budgets import BROKEN_KL
 from precision_lab.analysis.ranges import CLIPS, FATAL, ZEROES
-from precision_lab.analysis.ranking import worst
 from precision_lab.numerics.formats import get_format
 
 
@@ -28,11 +27,9 @@ def judge(error: float, operations: pd.DataFrame, budget: float, headroom: float
     if math.isnan(error) and (faults.overflow == FATAL).any():
         faults = faults[faults.overflow == FATAL]
     first = faults.iloc[0] if len(faults) else None
-    peak = tightest(operations)
-
-    verdict = grade(error, budget)
-    if verdict == "safe" and (operations.headroom[operations.matters] < headroom).any():
-        verdict = "tight"
+    verdict, peak = grade(error, budget), tightest(operations)
+    if verdict == "safe" and len(at_risk := near_ceiling(operations, headroom)):
+        verdict, peak = "tight", at_risk.iloc[0]
     return {
         "verdict": verdict,
         "peak": math.nan if peak is None else peak.peak,
@@ -45,12 +42,22 @@ def judge(error: float, operations: pd.DataFrame, budget: float, headroom: float
     }
 
 
+def by_headroom(operations: pd.DataFrame) -> pd.DataFrame:
+    """The operations that matter, the one nearest its ceiling first."""
+    return operations[operations.matters].sort_values("headroom", kind="stable")
+
+
+def near_ceiling(operations: pd.DataFrame, headroom: float) -> pd.DataFrame:
+    """Those of `by_headroom` that are within the factor `headroom` of their ceiling, in any format."""
+    return by_headroom(operations[operations.headroom < headroom])
+
+
 def tightest(operations: pd.DataFrame) -> pd.Series | None:
     """Of the operations that matter, the one nearest its ceiling: among the narrow ones, if there are any.
 
     The squares inside an FP32 norm are left out. They would top every table, and are in no danger.
     """
-    rows = operations[operations.matters & (operations.format != "") & operations.headroom.notna()]
+    rows = by_headroom(operations[(operations.format != "") & operations.headroom.notna()])
     is_narrow = rows.format.map(lambda name: get_format(name).bits < 32).astype(bool)
     rows = rows[is_narrow] if is_narrow.any() else rows[~rows.roles.str.contains("norm")]
-    return worst(rows, -rows.headroom).iloc[0] if len(rows) else None
+    return rows.iloc[0] if len(rows) else None

@@ -8,6 +8,7 @@ import pandas as pd
 
 from precision_lab.analysis.budgets import KL_BUDGET
 from precision_lab.analysis.ranking import worst
+from precision_lab.analysis.verdicts import by_headroom
 from precision_lab.evaluation.audit import Audit
 from precision_lab.evaluation.subjects import Measurement
 from precision_lab.numerics.presets import abridge
@@ -48,10 +49,17 @@ def about_plain_cast(found: Audit, regime: Regime) -> list[str]:
     ]
 
 
+def about_ceiling(tight: pd.DataFrame) -> list[str]:
+    return [
+        f"Other inputs could still overflow {_place(row.op, row.scope)}, whose headroom is {row.headroom:.2g}."
+        for row in tight.head(1).itertuples()
+    ]
+
+
 def telling_operations(operations: pd.DataFrame) -> pd.DataFrame:
     """The first few that overflow, or else those that come nearest to it."""
     faults = operations[operations.overflow.isin(list(EFFECTS))]
-    rows = faults if len(faults) else operations[operations.matters].sort_values("headroom", kind="stable")
+    rows = faults if len(faults) else by_headroom(operations)
     shown = rows.head(5)[["scope", "op", "format", "peak", "headroom", "overflow"]]
     return shown.assign(peak=shown.peak.map(magnitude), headroom=shown.headroom.map(magnitude))
 

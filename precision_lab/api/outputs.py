@@ -204,10 +204,7 @@ def find_policy(
     doubts = [*truth.about_fp32(), *measured.doubts]
     if not measured.error <= kl_budget:
         doubts.append(f"No promotion meets the budget of {kl_budget:g}. {measured.statement} at best.")
-    if len(tight := search.near_the_ceiling(chosen)):
-        place = " in ".join(filter(None, [tight.op[0], tight.scope[0]]))
-        doubts.append(f"Other inputs could still overflow {place}, whose headroom is {tight.headroom[0]:.2g}.")
-    warn(doubts)
+    warn([*doubts, *findings.about_ceiling(search.near_the_ceiling(chosen))])
     return found
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from precision_lab.analysis.budgets import BROKEN_KL, HEADROOM
 from precision_lab.analysis.ranges import operations
+from precision_lab.analysis.verdicts import near_ceiling
 from precision_lab.evaluation.subjects import Measure, Subject
 from precision_lab.numerics.formats import FP32, Format
 from precision_lab.numerics.regime import Regime
@@ -96,8 +97,7 @@ class Search:
 
     def near_the_ceiling(self, parts: Iterable[Rule]) -> pd.DataFrame:
         """The operations, tightest first, that other inputs could well overflow even with `parts` promoted."""
-        table = operations(self._ranges(), self._ranges().under(self.fixed(parts)))
-        tight = table[table.matters & (table.headroom < HEADROOM)].sort_values("headroom")
+        tight = near_ceiling(operations(self._ranges(), self._ranges().under(self.fixed(parts))), HEADROOM)
         return tight[["scope", "op", "format", "peak", "headroom"]].reset_index(drop=True)
 
     def cheapest(self, is_costly: Callable[[Rule], bool] = lambda part: True) -> list[Rule]:

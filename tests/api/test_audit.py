@@ -60,6 +60,18 @@ def test_tight_means_near_the_ceiling(headroom, verdict):
     assert pl.audit(lambda x: x * 2e4 / 2e4, np.float32([[1, 0.5]]), headroom=headroom).attrs["verdict"] == verdict
 
 
+def test_a_tight_verdict_names_the_operation_that_is_tight_even_in_fp32():
+    def model(x):
+        with pl.scope("wide"):
+            x = x * 1e38 / 1e38
+        return x + 1
+
+    regime = {"base": "fp16", "rules": [{"scope": "wide", "format": "fp32"}]}
+    found = pl.audit(model, np.float32([1, 2]), regime=regime, logits=False).attrs
+    assert (found["verdict"], found["peak_scope"]) == ("tight", "wide")
+    assert found["headroom"] == pytest.approx(np.finfo(np.float32).max / 2e38)
+
+
 def test_degraded_means_over_budget():
     assert pl.audit(lambda x: x + 1, X, regime="bf16", kl_budget=1e-9).attrs["verdict"] == "degraded"
 
