@@ -60,6 +60,19 @@ def test_rates_have_their_units_and_an_emulated_regime_is_marked():
     assert fp8.startswith("A fp8 step takes 5.00 times as long as fp32's. It is emulated")
 
 
+@pytest.mark.heavy
+@pytest.mark.usefixtures("quick_compilation")
+def test_a_rule_that_training_takes_is_timed_and_one_that_matches_nothing_is_refused(tmp_path):
+    def timed(*rules):
+        keys = {"width": 32, "layers": 1, "vocabulary": 64, "batch_size": 1, "seq_len": 4, "matmul_size": 32}
+        regimes = [{"name": "mine", "base": "bf16", "rules": rules}]
+        return pl.run("throughput", **keys, regimes=regimes, min_seconds=0, repeats=2, out=tmp_path).summary
+
+    assert timed({"role": "loss", "format": "fp32"}, {"role": "head", "recipe": "fp8"}).emulated.tolist() == [0, 1]
+    with pytest.raises(pl.InputError, match="nowhere"):
+        timed({"scope": "nowhere", "format": "fp32"})
+
+
 @pytest.mark.many_devices
 @pytest.mark.usefixtures("quick_compilation")
 def test_a_run_on_a_mesh_holds_a_share_of_the_state(tmp_path):

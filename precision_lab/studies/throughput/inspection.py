@@ -35,7 +35,7 @@ def compile_for(target: Target, workloads: Workloads, name: str, regime: Regime)
 def inspect(target: Target, model: Decoder, regimes: Sequence[Regime], rows: int, seq_len: int) -> pd.DataFrame:
     """A row of text for each regime and program. What the compiler refuses is a finding, and gets a row too."""
     workloads, table = Workloads(model, target, rows, seq_len), {}
-    workloads.programs.check(*regimes)
+    workloads.check(*regimes)
     for regime in regimes:
         for name in PROGRAMS:
             try:

@@ -22,7 +22,7 @@ from precision_lab.training.step import widths_of
 def run(config: Config, context: Context) -> Outcome:
     model = model_of(config.model, **config.sizes)
     workloads = Workloads(model, context.backend, config.batch_size, config.seq_len)
-    workloads.programs.check(*config.regimes)
+    workloads.check(*config.regimes)
     weights = functools.cache(lambda: random_weights(model, 0))
 
     watch, rows, repeats = Stopwatch(config.warmup, config.repeats, config.min_seconds), [], []

@@ -65,6 +65,10 @@ class Workloads:
         """AdamW with clipping and decay, as `exp=train` has it, at a rate that keeps random weights sound."""
         return Hyperparameters(steps=1000, batch_size=self.rows, learning_rate=1e-5, schedule="constant", warmup=0)
 
+    def check(self, *regimes: Regime) -> None:
+        for regime in regimes:
+            regime.check_rules(self.scanned.sites)
+
     def matmul(self, regime: Regime, size: int = 2048) -> Workload:
         """The first block's widest linear layer on two square matrices, in its format where that is a native one."""
 
