@@ -14,7 +14,7 @@ from precision_lab.errors import InputError
 from precision_lab.numerics.dtypes import cast, is_float, is_prng_key
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms.autocast import as_output, call_stored, walker_for, with_float64_for
-from precision_lab.transforms.modules import dotted, with_scoped_modules
+from precision_lab.transforms.modules import named_leaves, with_scoped_modules
 from precision_lab.transforms.probes import Probe, Trace
 from precision_lab.transforms.state import named_floats, with_updates
 from precision_lab.transforms.twins import uncast
@@ -93,11 +93,7 @@ class Call:
 
 
 def named(results: Any) -> Outputs:
-    leaves = jax.tree.leaves_with_path(results)
-    names = [dotted(path) for path, _ in leaves]
-    if len(set(names)) < len(names):  # a key has a dot of its own
-        names = [jax.tree_util.keystr(path) for path, _ in leaves]
-    return {name: _on_host(y) for name, (_, y) in zip(names, leaves, strict=True)}
+    return {name: _on_host(y) for name, y in named_leaves(results).items()}
 
 
 def _on_host(y: jax.Array) -> np.ndarray:

@@ -29,7 +29,7 @@ from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.formats import Format
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms.equinox_modules import in_layer_scopes, is_array
-from precision_lab.transforms.modules import parameter_name, scope_modules
+from precision_lab.transforms.modules import naming, parameter_name, scope_modules
 
 TABLES = ("summary", "scopes", "realised", "realised_scopes", "histogram", "windows")
 
@@ -99,11 +99,10 @@ def as_flat_loss(loss: Callable[..., Any], params: Any, args: Sequence[Any]) -> 
     arrays = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
     nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
     frozen = {id(x) for node in nodes if _is_state(node) for x in jax.tree.leaves(node)}
-    names = {
-        parameter_name(paths[i][0][1:]): i
-        for i in arrays
-        if paths[i][0][0].idx == 0 and is_float(leaves[i]) and id(leaves[i]) not in frozen
-    }
+    floats = [i for i in arrays if is_float(leaves[i]) and id(leaves[i]) not in frozen]
+    trained = {i: paths[i][0][1:] for i in floats if paths[i][0][0].idx == 0}
+    name = naming(trained.values(), parameter_name)
+    names = {name(path): i for i, path in trained.items()}
     if not names:
         raise InputError(
             "The parameters hold no float array. Pass them second, as in gradient_underflow(loss, params)."

@@ -21,7 +21,7 @@ from precision_lab.numerics.dtypes import is_prng_key
 from precision_lab.numerics.policy import Tree
 from precision_lab.training.checkpointer import checkpointer
 from precision_lab.training.os_errors import causes, errno_of, os_errors_at
-from precision_lab.transforms.modules import dotted
+from precision_lab.transforms.modules import named_leaves
 
 log = logging.getLogger(__name__)
 
@@ -78,10 +78,7 @@ def read_newest(folder: Path, like: Tree, place: Callable[..., Any]) -> tuple[Tr
 
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
     """The leaves of `tree` by dotted path. A random key is stored as its bits."""
-    return {
-        dotted(path): np.asarray(jax.random.key_data(leaf) if is_prng_key(leaf) else leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    return {name: np.asarray(jax.random.key_data(x) if is_prng_key(x) else x) for name, x in named_leaves(tree).items()}
 
 
 def digest(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
@@ -133,11 +130,11 @@ def _read(path: Path, like: Tree, place: Callable[..., Any]) -> tuple[Tree, dict
             "Restore the code and packages that the run began with, or run anew."
         )
 
-    def fill(path: Any, leaf: Any) -> jax.Array:
-        array = place(arrays[dotted(path)])
+    def fill(name: str, leaf: Any) -> jax.Array:
+        array = place(arrays[name])
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if is_prng_key(leaf) else array
 
-    return jax.tree.map_with_path(fill, like), record
+    return jax.tree.unflatten(jax.tree.structure(like), [fill(*named) for named in named_leaves(like).items()]), record
 
 
 def _newest_first(folder: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from precision_lab.errors import InputError
 from precision_lab.gradients.backward import Params
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.transforms.equinox_modules import in_layer_scopes, is_array, is_equinox
-from precision_lab.transforms.modules import dotted, parameter_name, scoped
+from precision_lab.transforms.modules import Naming, naming, parameter_name, scoped
 
 _KEY = "rngs.key"  # in the state of a model that keeps no random stream of its own
 # What Linen's users call the argument that tells training from evaluation, and its value in training.
@@ -47,17 +47,18 @@ def network_of(model: Any, sample: Any) -> Network:
 
 def _nnx(build: Callable[[int], nnx.Module]) -> Network:
     graph, layout = nnx.split(scoped(build(0)))
+    name = naming(dict(nnx.to_flat_state(layout)))
 
     def split(model: nnx.Module) -> tuple[Params, Params]:
         params, rest = (
-            {dotted(path): jax.tree.leaves(variable)[0] for path, variable in nnx.to_flat_state(part)}
+            {name(path): jax.tree.leaves(variable)[0] for path, variable in nnx.to_flat_state(part)}
             for part in nnx.state(model, nnx.Param, ...)
         )
         return params, rest
 
     def apply(params: Params, state: Params, inputs: Any, is_training: bool) -> tuple[Any, Params]:
         values = {**params, **state}
-        held = nnx.map_state(lambda path, variable: jax.tree.map(lambda _: values[dotted(path)], variable), layout)
+        held = nnx.map_state(lambda path, variable: jax.tree.map(lambda _: values[name(path)], variable), layout)
         model: Any = nnx.merge(graph, held)
         (model.train if is_training else model.eval)()
         return model(inputs), split(model)[1]
@@ -74,11 +75,11 @@ def _linen(module: linen.Module, sample: Any) -> Network:
     def initial(key: jax.Array) -> Any:
         return module.init({"params": key, "dropout": key}, sample, **mode(True))
 
+    layout = _Layout.of(jax.eval_shape(initial, jax.random.key(0)))
+
     def split(variables: Any) -> tuple[Params, Params]:
         rest = {name: own for name, own in variables.items() if name != "params"}
-        return _by_name({"params": variables.get("params", {})}), _by_name(rest)
-
-    layout = jax.eval_shape(initial, jax.random.key(0))
+        return layout.by_name({"params": variables.get("params", {})}), layout.by_name(rest)
 
     def start(seed: int) -> tuple[Params, Params]:
         key, stream = jax.random.split(jax.random.key(seed))
@@ -87,7 +88,7 @@ def _linen(module: linen.Module, sample: Any) -> Network:
 
     def apply(params: Params, state: Params, inputs: Any, is_training: bool) -> tuple[Any, Params]:
         stream, key = jax.random.split(state[_KEY])
-        variables, changing = _filled(layout, {**params, **state}), [name for name in layout if name != "params"]
+        variables, changing = layout.filled({**params, **state}), [name for name in layout.tree if name != "params"]
         # Linen draws from `params` for any stream that it is not given.
         outputs, changed = module.apply(variables, inputs, rngs={"params": key}, mutable=changing, **mode(is_training))
         return outputs, {**split(changed)[1], _KEY: stream}
@@ -97,11 +98,11 @@ def _linen(module: linen.Module, sample: Any) -> Network:
 
 def _equinox(build: Callable[[int], Any]) -> Network:
     """As is Equinox's custom, the module reads one example, and takes a `key` if it draws anything."""
-    layout = build(0)
-    takes_key = "key" in inspect.signature(layout.__call__).parameters
+    layout = _Layout.of(build(0))
+    takes_key = "key" in inspect.signature(layout.tree.__call__).parameters
 
     def start(seed: int) -> tuple[Params, Params]:
-        arrays = _by_name(build(seed))
+        arrays = layout.by_name(build(seed))
         params = {name: x for name, x in arrays.items() if is_float(x)}
         stream = jax.random.fold_in(jax.random.key(seed), 2**31 - 2)  # apart from those that it was built with
         return params, {name: x for name, x in arrays.items() if name not in params} | {_KEY: stream}
@@ -113,15 +114,24 @@ def _equinox(build: Callable[[int], Any]) -> Network:
 
     def apply(params: Params, state: Params, inputs: Any, is_training: bool) -> tuple[Any, Params]:
         stream, key = jax.random.split(state[_KEY])
-        model = sys.modules["equinox"].nn.inference_mode(_filled(layout, {**params, **state}), not is_training)
+        model = sys.modules["equinox"].nn.inference_mode(layout.filled({**params, **state}), not is_training)
         return on_batch(model, inputs, key), {**state, _KEY: stream}
 
     return Network(start, apply)
 
 
-def _by_name(tree: Any) -> Params:
-    return {parameter_name(path): x for path, x in jax.tree.leaves_with_path(tree) if is_array(x)}
+class _Layout(NamedTuple):
+    """A model's pytree, and the names under which its arrays are trained and stored."""
 
+    tree: Any
+    name: Naming
 
-def _filled(layout: Any, values: Params) -> Any:
-    return jax.tree.map_with_path(lambda path, leaf: values.get(parameter_name(path), leaf), layout)
+    @classmethod
+    def of(cls, tree: Any) -> "_Layout":
+        return cls(tree, naming((path for path, _ in jax.tree.leaves_with_path(tree)), parameter_name))
+
+    def by_name(self, part: Any) -> Params:
+        return {self.name(path): x for path, x in jax.tree.leaves_with_path(part) if is_array(x)}
+
+    def filled(self, values: Params) -> Any:
+        return jax.tree.map_with_path(lambda path, leaf: values.get(self.name(path), leaf), self.tree)

@@ -1,7 +1,7 @@
 """Scopes for a user's model. Linen puts its module paths on JAX's name stack; NNX and Equinox do not."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -11,6 +11,7 @@ from precision_lab.transforms.equinox_modules import in_layer_scopes, is_equinox
 from precision_lab.transforms.markers import scope, scope_from_root
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
+Naming = Callable[[Sequence[Any]], str]  # from a path in a pytree
 
 _LEAF_NAMES = ("weight", "kernel", "bias", "scale", "embedding", "w", "b")
 _NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm)
@@ -72,6 +73,23 @@ def scope_of(path: str) -> str:
 def dotted(path: Sequence[Any]) -> str:
     """A path of JAX's keys, or of NNX's plain ones."""
     return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
+
+
+def naming(paths: Iterable[Sequence[Any]], name: Naming = dotted) -> Naming:
+    """`name`, unless two of `paths` would share one, as where a key has a dot of its own. Then keys are bracketed."""
+    names = list(map(name, paths))
+    return name if len(set(names)) == len(names) else _bracketed
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """In order, each under a name of its own."""
+    leaves = jax.tree.leaves_with_path(tree)
+    name = naming(path for path, _ in leaves)
+    return {name(path): leaf for path, leaf in leaves}
+
+
+def _bracketed(path: Sequence[Any]) -> str:
+    return "".join(f"[{key!r}]" if isinstance(key, str | int) else str(key) for key in path)
 
 
 def _is_module(node: Any) -> bool:

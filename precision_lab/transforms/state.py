@@ -13,7 +13,7 @@ from precision_lab.errors import InputError
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.policy import cast_floats
 from precision_lab.transforms.equinox_modules import hide_settings, show_settings
-from precision_lab.transforms.modules import dotted
+from precision_lab.transforms.modules import dotted, naming
 
 
 def with_updates(fn: Callable[..., Any], like: Any) -> Callable[..., tuple[Any, Any]]:
@@ -37,7 +37,9 @@ def with_updates(fn: Callable[..., Any], like: Any) -> Callable[..., tuple[Any, 
 
 def named_floats(changes: Any) -> dict[str, jax.Array]:
     """The float arrays among what `with_updates` returned, by the number of their model and their path in it."""
-    arrays = {dotted(path): _array_of(variable) for path, variable in nnx.to_flat_state(changes)}
+    variables = dict(nnx.to_flat_state(changes))
+    name_of = naming(variables)
+    arrays = {name_of(path): _array_of(variable) for path, variable in variables.items()}
     return {name: x for name, x in arrays.items() if isinstance(x, jax.Array) and is_float(x)}
 
 

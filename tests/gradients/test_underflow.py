@@ -104,6 +104,13 @@ def test_a_recipe_is_not_shown_as_the_format_around_it():
     assert table[["regime", "realised_to_zero_fraction"]].to_numpy().tolist() == [["bf16", 0]] * 2
 
 
+@pytest.mark.parametrize(("outer", "inner", "flat"), [("a", "b", "a.b"), ("params", "w", "w")])
+def test_parameters_whose_paths_read_alike_are_all_counted(outer, inner, flat):
+    params = {flat: np.ones(3), outer: {inner: np.ones(4)}}
+    table = pl.gradient_underflow(lambda p: sum(map(jnp.sum, jax.tree.leaves(p))), params, table="histogram")
+    assert table["count"].sum() == 7
+
+
 def test_a_parameter_may_be_called_value():
     params = {"attention": {"key": W[0], "value": W[1]}}
     table = pl.gradient_underflow(

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from flax import linen
+from flax import linen, nnx
 from numpy.testing import assert_allclose
 
 import precision_lab as pl
@@ -159,6 +159,29 @@ def test_a_task_of_another_library_given_as_an_object_trains_as_numpy_does(model
     assert run.table("underflow").scope.str.endswith(scope).tolist() == [True, True]
     status, printed = cli("run", f"exp={run.path / 'config.yaml'}")
     assert status == 2 and "Run it from Python again" in printed
+
+
+class NamesakesInLinen(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(1, name="a")(x) + self.param("a.bias", linen.initializers.ones, 1)
+
+
+class NamesakesInNnx(nnx.Module):
+    def __init__(self, rngs):
+        self.a = nnx.Linear(toy_tasks.X.shape[1], 1, rngs=rngs)
+        setattr(self, "a.bias", nnx.Param(np.ones(1, np.float32)))
+
+    def __call__(self, x):
+        return self.a(x) + getattr(self, "a.bias")[...]
+
+
+@pytest.mark.parametrize("model", [NamesakesInLinen(), NamesakesInNnx], ids=["linen", "nnx"])
+def test_parameters_whose_paths_read_alike_stay_apart(model):
+    x = np.zeros_like(toy_tasks.X)
+    params, state = (network := network_of(model, x)).start(0)
+    assert len(params) == 3
+    assert (network.apply(params, state, x, False)[0] == 1).all()  # a bias of 0, and one of 1
 
 
 @pytest.mark.parametrize("model", [InLinen(0.5), lambda key: in_equinox(key, 0.5)], ids=["linen", "equinox"])
