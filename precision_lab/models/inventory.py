@@ -55,12 +55,17 @@ def take_inventory(name: str) -> Inventory:
     return Inventory(source, raw, stored.weights | scales, _kinds(stored.weights, raw) | dict.fromkeys(scales, "scale"))
 
 
+def language_keys(raw: dict[str, Any]) -> dict[str, Any]:
+    """A model that also sees images or hears sound keeps them apart, whatever its family."""
+    return raw["text_config"] if isinstance(raw.get("text_config"), dict) else raw
+
+
 def cached_values_per_token(raw: dict[str, Any]) -> int | None:
     """The keys and values that decoding keeps for one token, over all layers. None if the config does not tell."""
     with contextlib.suppress(InputError):
         _, config = read_config(raw, "")
         return 2 * config.layers * config.kv_heads * config.head_size
-    keys = raw["text_config"] if isinstance(raw.get("text_config"), dict) else raw
+    keys = language_keys(raw)
     if any(value and _UNUSUAL_CACHE.search(key) for key, value in keys.items()):
         return None
     kinds = keys.get("layer_types") or []

@@ -83,6 +83,11 @@ def test_a_known_familys_buffers_and_tied_copies_are_listed_apart(audit, copy_ch
     assert run.notes[0].endswith("in BF16. Its config.json says float32.")
 
 
+@pytest.mark.parametrize("family", ["gemma3", "gemma3_vision"])
+def test_a_language_model_is_sent_on_to_the_audit_of_its_activations(audit, copy_checkpoint, family):
+    assert any("exp=activation_audit" in sentence for sentence in audit(copy_checkpoint(family)).findings)
+
+
 def test_a_pipeline_in_a_folder_or_on_the_hub(audit, tmp_path, monkeypatch):
     for part in ("unet", "vae", ".cache"):
         (tmp_path / "pipe" / part).mkdir(parents=True)

@@ -5,7 +5,7 @@ import pandas as pd
 
 from precision_lab.analysis.weights import COUNTS, count_casts
 from precision_lab.evaluation.threads import Progress
-from precision_lab.models.inventory import Inventory, cached_values_per_token, take_inventory
+from precision_lab.models.inventory import Inventory, cached_values_per_token, language_keys, take_inventory
 from precision_lab.numerics.formats import Format
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.checkpoint_audit.findings import display, findings, notes
@@ -27,7 +27,7 @@ def run(config: Config, context: Context) -> Outcome:
         "parameters": int(summary.elements[0]),
         "stored_dtypes": sorted(set(headers.dtype)),
     }
-    is_language_model = "vocab_size" in inventory.raw_config and not inventory.source.ggufs
+    is_language_model = "vocab_size" in language_keys(inventory.raw_config) and not inventory.source.ggufs
     return Outcome(
         tables={"summary": summary, "tensors": tensors, "headers": headers},
         display=display(summary),
