@@ -158,6 +158,7 @@ def test_a_gate_is_not_passed_on_another_text(cli, tmp_path):
     status, printed = cli("diff", old, other, "fail_on=worse")
     assert status == 2 and "two runs on one text" in printed
     assert cli("diff", old, other)[0] == cli("diff", old, renamed, "fail_on=worse")[0] == 0
+    assert cli("diff", renamed, other, "fail_on=worse")[0] == 0  # as after a change of tokenizer
 
 
 def test_a_baseline_whose_verdicts_meant_something_else_is_named(tmp_path):

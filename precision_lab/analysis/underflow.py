@@ -172,3 +172,8 @@ def fractions(counts: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
         table["relative_error"] = np.sqrt(sums.error_square / sums.exact_square).where(is_finite)
         table["cosine"] = (sums["product"] / np.sqrt(sums.exact_square * sums.square)).where(is_finite)
     return table.reset_index()
+
+
+def lost_by_scope(rows: pd.DataFrame, fraction: str = "to_zero_fraction", count: str = "nonzero") -> pd.Series:
+    """A column of fractions as numbers of entries again, which add up over rows as fractions do not."""
+    return (rows[fraction] * rows[count]).groupby(rows.scope, sort=False).sum()

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.budgets import KL_BUDGET
-from precision_lab.analysis.ranking import worst
+from precision_lab.analysis.underflow import lost_by_scope
 from precision_lab.analysis.verdicts import by_headroom
 from precision_lab.evaluation.audit import Audit
 from precision_lab.evaluation.subjects import Measurement
@@ -96,14 +96,14 @@ def about_tracking(table: pd.DataFrame, over: str, steps: int, nonfinite_steps: 
     sentences = []
     for fmt, own in table.groupby("format", sort=False):
         rows = own[own.in_force] if own.in_force.any() else own[own.loss_scale == own.loss_scale.min()]
-        zeros, overflows = ((rows.nonzero * rows[f"{fate}_fraction"]).fillna(0) for fate in ("to_zero", "overflow"))
+        zeros, overflows = lost_by_scope(rows), lost_by_scope(rows, "overflow_fraction")
         scale = power(rows.loss_scale.iloc[0])
         opening = (
             f"{fmt} at each step's loss scale, now {scale}," if own.in_force.any() else f"{fmt} at loss scale {scale}"
         )
         sentences += [
             f"{opening} {verb} {percent(lost.sum() / rows.nonzero.sum())} of the nonzero gradients, "
-            f"most of them in {_named(worst(rows, lost).scope.iloc[0]) or 'the parameters'}."
+            f"most of them in {_named(str(lost.idxmax())) or 'the parameters'}."
             for verb, lost in [("sends to zero", zeros), ("overflows at", overflows)]
             if lost.any()
         ] or [f"{opening} loses none of the gradients that arrived nonzero."] * bool(steps)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -24,7 +24,7 @@ from precision_lab.numerics.presets import RegimeLike, get_regime, told_apart
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import Costs
 from precision_lab.records import listed, validate_choice
-from precision_lab.runs.verdicts import OVER_BUDGET, trips, verdicts_of
+from precision_lab.runs.verdicts import OVER_BUDGET, AuditGate, trips, verdicts_of
 from precision_lab.studies.base import Outcome
 from precision_lab.transforms import explain as explaining
 
@@ -209,7 +209,7 @@ def find_policy(
 
 
 def _gate(fail_on: str | None) -> str | None:
-    return fail_on and validate_choice("fail_on", fail_on, Literal["tight", "degraded", "broken"])
+    return fail_on and validate_choice("fail_on", fail_on, AuditGate)
 
 
 def _resolve(spec: RegimeLike) -> Regime:

@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from precision_lab.cli.forms import Form, print_in_form, without_form
+from precision_lab.cli.stored import folders_and_overrides
 from precision_lab.errors import InputError
 from precision_lab.exits import Status
 from precision_lab.records import Record, validate
-from precision_lab.studies.experiments import (
-    get_experiment,
-    nest,
-    parse_overrides,
-)
+from precision_lab.studies.experiments import get_experiment, nest, parse_overrides
 from precision_lab.studies.keys import Hosts, Mesh
 
 if TYPE_CHECKING:
@@ -51,10 +48,9 @@ class _ResumeKeys(Record):
 
 def resume_verb(words: Sequence[str]) -> int:
     words, form = without_form(words)
-    folders = [word for word in words if not word.lower().startswith(("hosts.", "mesh.", "hosts=", "mesh="))]
+    folders, keys = folders_and_overrides(words)
     if len(folders) != 1 or not (path := Path(folders[0]).expanduser()).is_dir():
         raise InputError("Name the folder of one run, as in `resume results/20250101-120000-train-1a2b3c`.")
-    keys = parse_overrides(word for word in words if word not in folders)
     validate(_ResumeKeys, nest(keys))
 
     from precision_lab.runner import resume

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
@@ -10,12 +10,9 @@ from precision_lab.analysis.budgets import DIFF_TOLERANCE
 from precision_lab.cli.forms import print_in_form, without_form
 from precision_lab.errors import InputError
 from precision_lab.exits import Status
-from precision_lab.records import Lowered, ModelT, Record, validate
+from precision_lab.records import Lowered, Record, validate
 from precision_lab.report.lines import print_pairs, say
-from precision_lab.studies.experiments import (
-    charts_of,
-    parse_overrides,
-)
+from precision_lab.studies.experiments import charts_of, parse_overrides
 from precision_lab.studies.keys import Location
 
 
@@ -23,15 +20,15 @@ class _ReportKeys(Record):
     out: Location | None = None
 
 
-def _folders_and_keys(words: Sequence[str], keys: type[ModelT]) -> tuple[list[str], ModelT]:
+def folders_and_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     is_folder = {word: ("=" not in word and word[:2] != "--") or Path(word).expanduser().is_dir() for word in words}
-    given = parse_overrides(word for word in words if not is_folder[word])
-    return list(filter(is_folder.get, words)), validate(keys, given)
+    return list(filter(is_folder.get, words)), parse_overrides(word for word in words if not is_folder[word])
 
 
 def report_verb(words: Sequence[str]) -> int:
     words, form = without_form(words)
-    folders, keys = _folders_and_keys(words, _ReportKeys)
+    folders, given = folders_and_overrides(words)
+    keys = validate(_ReportKeys, given)
     if not folders:
         raise InputError("Name the folders of runs, as in `report results/20250101-120000-train-1a2b3c`.")
 
@@ -60,7 +57,8 @@ class _DiffKeys(Record):
 
 def diff_verb(words: Sequence[str]) -> int:
     words, form = without_form(words)
-    folders, keys = _folders_and_keys(words, _DiffKeys)
+    folders, given = folders_and_overrides(words)
+    keys = validate(_DiffKeys, given)
     if len(folders) != 2:
         raise InputError("Name two runs, the old and the new, as in `diff baseline results fail_on=worse`.")
 

@@ -13,7 +13,7 @@ import jax
 from precision_lab.devices.compiler import Backend
 from precision_lab.evaluation.programs import Programs
 from precision_lab.gradients.backward import Backward, Params, Pullback, Share, pull_back
-from precision_lab.models.next_token import head_loss, loss_sites, next_token_loss
+from precision_lab.models.next_token import head_loss, next_token_loss, with_loss_sites
 from precision_lab.models.staged import HEAD, Architecture, Routing, Stage, Stream, Weights, has_experts, weights_of
 from precision_lab.numerics.dtypes import at_least_float32
 from precision_lab.numerics.presets import get_regime
@@ -42,7 +42,7 @@ class StagedBackward(Backward):
 
     def check(self, *regimes: Regime) -> None:
         """Raises for a rule that matches nothing in the model or its loss."""
-        sites = [*self._programs.sites, *loss_sites()]
+        sites = with_loss_sites(self._programs.sites)
         for regime in regimes:
             regime.check_rules(sites)
 

@@ -1,5 +1,7 @@
 """The mean next-token loss of any model family."""
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,6 +32,6 @@ def mean_cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
         return jnp.where(has_target, cross_entropy, 0).sum() / jnp.maximum(has_target.sum(), 1)
 
 
-def loss_sites() -> list[Site]:
+def with_loss_sites(sites: Iterable[Site]) -> list[Site]:
     logits, targets = jax.ShapeDtypeStruct((1, 2), np.float32), jax.ShapeDtypeStruct((1,), np.int32)
-    return list(survey_of(mean_cross_entropy, logits, targets).sites)
+    return [*sites, *survey_of(mean_cross_entropy, logits, targets).sites]

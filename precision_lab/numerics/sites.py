@@ -84,17 +84,18 @@ def split_layer(name: str) -> InLayer:
     return InLayer(before, int(rest[0]), rest[1]) if rest else InLayer(before)
 
 
-def layers_by_name(names: Iterable[str]) -> dict[tuple[str, str], set[int]]:
-    """For names that differ in their first number alone, what stands before and after it, with those numbers."""
+def numbers_by_name(places: Iterable[InLayer]) -> dict[tuple[str, str], set[int]]:
+    """For those that differ in their layer alone, what stands before and after its number, with those numbers."""
     numbers: dict[tuple[str, str], set[int]] = {}
-    for before, number, after in map(split_layer, names):
+    for before, number, after in places:
         numbers.setdefault((before, after), set()).update([] if number is None else [number])
     return numbers
 
 
 def fold_layers(names: Iterable[str]) -> list[str]:
     """Spells a list of names in less room: `layers.0-2,5.mlp`."""
-    return [before + spell_ranges(found) + after for (before, after), found in layers_by_name(names).items()]
+    numbers = numbers_by_name(map(split_layer, names))
+    return [before + spell_ranges(found) + after for (before, after), found in numbers.items()]
 
 
 def spell_ranges(numbers: Collection[int]) -> str:

@@ -51,6 +51,7 @@ class Changes:
     def check_same_text(self) -> None:
         """An easier text would pass a gate whatever had become of the model."""
         old, new = (run.manifest.get("text") or {} for run in (self.old, self.new))
+        # Either is enough: the hash is of the tokens, so it moves with the tokenizer and the windows.
         if old and new and all(old.get(key) != new.get(key) for key in ("name", "sha256")):
             raise InputError(
                 f"fail_on needs two runs on one text, but {self.old.path} read {old.get('name')} and {self.new.path} "

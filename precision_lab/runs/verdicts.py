@@ -1,6 +1,7 @@
 """The verdicts in a run's tables, and how a gate ranks them."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import pandas as pd
 
@@ -14,6 +15,7 @@ _RANKS = (
 )
 SEVERITY = {verdict: rank for rank, verdicts in enumerate(_RANKS) for verdict in verdicts}
 OVER_BUDGET = ("degraded", "broken")
+AuditGate = Literal["tight", "degraded", "broken"]
 GATE_TRIPPED = "The fail_on gate tripped."
 
 

@@ -18,7 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from precision_lab.devices.compiler import Backend
 from precision_lab.devices.stacks import Paths, is_stack, stacked
 from precision_lab.evaluation.programs import Programs
-from precision_lab.models.next_token import head_loss, loss_sites
+from precision_lab.models.next_token import head_loss, with_loss_sites
 from precision_lab.models.staged import Architecture, Stage, Stream, Weights
 from precision_lab.numerics.policy import in_dtypes_of
 from precision_lab.numerics.regime import Regime
@@ -42,7 +42,7 @@ class ScannedModel:
 
     def __init__(self, model: Architecture, backend: Backend) -> None:
         self._model, self._programs = model, Programs(model, backend, may_loop=False)
-        self.sites = [*self._programs.sites, *loss_sites()]
+        self.sites = with_loss_sites(self._programs.sites)
         readers = collections.Counter(weight.path for stage in model.stages for weight in stage.weights.values())
         self._shared = {model.head.weight.path, *(path for path, count in readers.items() if count > 1)}
         self._parts = functools.cache(self._fold)

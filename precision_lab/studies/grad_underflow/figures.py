@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.markers import CARETLEFTBASE, CARETRIGHTBASE
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from precision_lab.analysis.underflow import formats_and_scales
+from precision_lab.analysis.underflow import formats_and_scales, thresholds
 from precision_lab.numerics.formats import Format
 from precision_lab.report import canvas
 from precision_lab.report.canvas import SIZE
@@ -64,7 +64,7 @@ def _shares(rows: pd.DataFrame) -> pd.Series:
 
 def _edges(fmt: Format, scale: float) -> list[float]:
     """The exponents at which an unscaled gradient stops rounding to zero, turns normal, and overflows."""
-    return [math.log2(edge) - math.log2(scale) for edge in (fmt.smallest_subnormal / 2, fmt.smallest_normal, fmt.max)]
+    return list(map(math.log2, thresholds(fmt, scale)))
 
 
 def _name(fmt: Format, scale: float) -> str:

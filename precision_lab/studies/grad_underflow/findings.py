@@ -3,7 +3,7 @@ from typing import Any
 
 import pandas as pd
 
-from precision_lab.analysis.ranking import worst
+from precision_lab.analysis.underflow import lost_by_scope
 from precision_lab.report.numbers import percent, power, scientific
 
 NOTABLE = 1e-3  # a share of zeroed gradients that is worth a sentence
@@ -45,10 +45,10 @@ def _losses(fmt: Any, summary: pd.DataFrame, scopes: pd.DataFrame) -> list[str]:
     for total in summary[(summary.format == fmt) & (summary.loss_scale == scale)].to_dict("records"):
         if total["to_zero_fraction"] >= NOTABLE:
             rows = scopes[(scopes.format == fmt) & (scopes.loss_scale == scale) & (scopes.kind == total["kind"])]
-            zeros = (rows.nonzero * rows.to_zero_fraction).fillna(0)
+            zeros = lost_by_scope(rows)
             sentences.append(
                 f"{percent(total['to_zero_fraction'])} of {total['kind']} gradients "
-                f"({zeros.max() / zeros.sum():.0%} of those in {worst(rows, zeros).scope.iloc[0]})"
+                f"({zeros.max() / zeros.sum():.0%} of those in {zeros.idxmax()})"
             )
     return [f"At loss scale {power(scale)}, {fmt} sends to zero {' and '.join(sentences)}."] if sentences else []
 

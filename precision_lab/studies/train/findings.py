@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.budgets import PATIENCE
+from precision_lab.analysis.underflow import lost_by_scope
 from precision_lab.numerics.formats import FP16
 from precision_lab.numerics.regime import Regime
 from precision_lab.report.numbers import percent, power, scientific
@@ -145,8 +146,9 @@ def _causes(own: Mapping[str, pd.DataFrame]) -> list[str]:
     losses.append(("Rounding erased {} of its weight updates", "", own["updates"], "erased_fraction", "updates"))
     for template, kind, rows, fraction, count in losses:
         if (share := _pooled(rows, fraction, count)) >= NOTABLE:
-            worst = max(rows.groupby("scope"), key=lambda group: (group[1][fraction] * group[1][count]).sum())
-            where = f"the largest part in {worst[0]} ({percent(_pooled(worst[1], fraction, count))} there)"
+            scope = lost_by_scope(rows, fraction, count).idxmax()
+            there = percent(_pooled(rows[rows.scope == scope], fraction, count))
+            where = f"the largest part in {scope} ({there} there)"
             sentences.append(f"{template.format(percent(share), kind=kind)}, {where}.")
     return sentences
 

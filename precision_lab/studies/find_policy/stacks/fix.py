@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from precision_lab.evaluation.regime_sources import Candidate
 from precision_lab.models.pretrained import Pretrained
-from precision_lab.models.staged import HEAD, Branch, Weight
+from precision_lab.models.staged import HEAD, Branch, Weight, layer_of
 from precision_lab.numerics.formats import BF16, FP16, Format
 from precision_lab.numerics.recipes import Recipe
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
-from precision_lab.numerics.sites import ITSELF, Site, layers_by_name
+from precision_lab.numerics.sites import ITSELF, InLayer, Site, numbers_by_name, split_layer
 
 if TYPE_CHECKING:
     from precision_lab.models.pytorch.causal.model import Bridged
@@ -86,9 +86,10 @@ class Fix:
 
     def rules(self, scopes: Iterable[str], **gives: Any) -> tuple[Rule, ...]:
         """As few as name just those scopes."""
+        place = functools.partial(layer_of, self.checkpoint)
         return tuple(
             Rule(scope=glob.escape(before) + numbers + glob.escape(after) + ITSELF, **gives)
-            for before, layers, after in _folded(scopes, among={site.scope for site in self.sites})
+            for before, layers, after in _folded(map(place, scopes), map(place, {s.scope for s in self.sites}))
             for numbers in ["*" if layers is None else f"{{{','.join(layers)}}}" if layers else ""]
         )
 
@@ -116,7 +117,7 @@ def patterns(names: Iterable[str], among: Iterable[str]) -> list[str]:
     """
     return [
         re.escape(before) + numbers + re.escape(after)
-        for before, layers, after in _folded(names, among)
+        for before, layers, after in _folded(map(split_layer, names), map(split_layer, among))
         for numbers in [r"\d+" if layers is None else f"({'|'.join(layers)})" if layers[1:] else "".join(layers)]
     ]
 
@@ -126,9 +127,9 @@ def lines_of(items: Iterable[str], indent: int = 4) -> str:
     return "".join(f"\n{' ' * indent}{item}," for item in items) + "\n" + " " * (indent - 4)
 
 
-def _folded(names: Iterable[str], among: Iterable[str]) -> Iterator[tuple[str, list[str] | None, str]]:
+def _folded(places: Iterable[InLayer], among: Iterable[InLayer]) -> Iterator[tuple[str, list[str] | None, str]]:
     """Names that differ in their layer alone, with its numbers. None stands for every layer."""
-    every = layers_by_name(among)
-    for (before, after), layers in sorted(layers_by_name(names).items()):
+    every = numbers_by_name(among)
+    for (before, after), layers in sorted(numbers_by_name(places).items()):
         is_all = layers and layers == every.get((before, after))
         yield before, None if is_all else list(map(str, sorted(layers))), after
