@@ -6,12 +6,13 @@ are the regime's own.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from precision_lab.numerics.conversion import overflows
-from precision_lab.numerics.formats import Format
+from precision_lab.numerics.formats import FP32, Format
 from precision_lab.numerics.masks import MASK_BELOW, is_limit
 from precision_lab.transforms.primitives import KERNEL_INPUT, KERNEL_OUTPUT
 from precision_lab.transforms.probes import INPUT, Node, Trace
@@ -60,6 +61,20 @@ def operations(reference: Trace, run: Trace) -> pd.DataFrame:
             *(str(node.recipe or ""), *shares[i].ravel()),
         ))  # fmt: skip
     return pd.DataFrame(rows, columns=[*COLUMNS, "recipe", *SHARES]).astype({"matters": bool})
+
+
+def scope_of_overflow(reference: Trace, run: Trace) -> str | None:
+    """Where values that are not finite begin, if any do. Those that reach a result come first.
+
+    Training can drive FP32 to infinity too, so an infinity that it computes is only suspected last, not excused.
+    """
+    # What enters a loop's body may have been computed by the pass before.
+    is_given = [[node.primitive == INPUT and (node.is_constant or not node.enclosure)] for node in reference.nodes]
+    ranges = np.where(is_given, reference.ranges, np.nan_to_num(reference.ranges, nan=FP32.max))
+    rows = operations(replace(reference, ranges=ranges, fresh=frozenset()), run)
+    rows = rows.assign(is_absorbed=rows.overflow != FATAL, in_fp32_too=rows.peak >= FP32.max)
+    origins = rows[~rows.is_absorbed | ((rows.overflow != "") & ~np.isfinite(rows.peak_in_regime))]
+    return next(iter(origins.sort_values(["is_absorbed", "in_fp32_too"]).scope), None)
 
 
 class _Evidence:

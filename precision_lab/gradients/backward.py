@@ -10,17 +10,19 @@ import jax
 import numpy as np
 import pandas as pd
 
+from precision_lab.analysis.ranges import scope_of_overflow
 from precision_lab.analysis.underflow import Spectra, Spectrum
 from precision_lab.devices.mesh import whole
 from precision_lab.gradients.counting import realised_counts, spectra_of
 from precision_lab.numerics.dtypes import at_least_float32, cast
 from precision_lab.numerics.formats import Format
 from precision_lab.numerics.policy import cast_floats
-from precision_lab.numerics.presets import get_regime
+from precision_lab.numerics.presets import fp32_like, get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms import modules
 from precision_lab.transforms.autocast import as_stored, call_in
-from precision_lab.transforms.taps import OverflowTap, Send, Sent, tap_cotangents, with_outlet
+from precision_lab.transforms.probes import Probe, Trace
+from precision_lab.transforms.taps import Send, Sent, tap_cotangents, with_outlet
 from precision_lab.transforms.walker import Interceptor
 
 Params = dict[str, Any]  # by dotted path
@@ -113,14 +115,12 @@ class Backward:
             gradients = self(regime, params, share, scale)
             place, path = _first_nonfinite(gradients.activations), _first_nonfinite(gradients.weights)
             if not np.isfinite(gradients.loss):
-                origins, first_nan = self._forward_overflows(regime, params, share)
-                # An infinity that lasts leaves no later operation with finite operands. Earlier ones were harmless.
-                return Overflow(origins[-1] if origins else first_nan, "forward")
+                return self._forward_overflow(regime, params, share) or Overflow(TOP, "forward")
             if place or path:
                 culprit = gradients.activations[place] if place else gradients.weights[path]
                 # The loss can absorb an infinity that the backward pass then multiplies by zero.
-                if np.isnan(_fetched(culprit)).any() and (origins := self._forward_overflows(regime, params, share)[0]):
-                    return Overflow(origins[0], "forward")
+                if np.isnan(_fetched(culprit)).any() and (absorbed := self._forward_overflow(regime, params, share)):
+                    return absorbed
                 return Overflow(place[0] if place else self.scope_of(path), "backward")
         return None
 
@@ -143,13 +143,18 @@ class Backward:
             self._compiled[key, regime] = with_outlet(tapped, self._jit)
         return self._compiled[key, regime]
 
-    def _forward_overflows(self, regime: Regime, params: Params, share: Share) -> tuple[list[str], str]:
-        """The scopes in which an overflow arises, up to the first NaN, and the scope of that NaN."""
-        program = with_outlet(lambda send, *args: call_in(regime, self._loss, *args, tap=OverflowTap(send)), self._jit)
-        with jax.enable_x64(regime.needs_x64):
-            events = [(site.scope or TOP, *_fetched(flags)) for site, flags in program(params, *share.args)[1]]
-        end = next((i for i, (*_, has_nan) in enumerate(events) if has_nan), len(events) - 1)
-        return [scope for scope, is_origin, _ in events[: end + 1] if is_origin], events[end][0]
+    def _forward_overflow(self, regime: Regime, params: Params, share: Share) -> Overflow | None:
+        def trace(regime: Regime) -> Trace:
+            def probed(*args: Any) -> jax.Array:
+                call_in(regime, self._loss, *args, tap=probe)
+                return probe.stacked()
+
+            probe = Probe(regime)
+            with jax.enable_x64(regime.needs_x64):
+                return probe.trace(self._jit(probed)(params, *share.args))
+
+        scope = scope_of_overflow(trace(fp32_like(regime)), trace(regime))
+        return None if scope is None else Overflow(scope or TOP, "forward")
 
 
 class StepGradients:

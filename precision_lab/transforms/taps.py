@@ -1,10 +1,8 @@
 """Taps: interceptors that send out what passes through an operation, and change nothing."""
 
-import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,7 +15,7 @@ from precision_lab.numerics.sites import Site
 from precision_lab.transforms.casting import encoded_operands
 from precision_lab.transforms.primitives import Kind
 from precision_lab.transforms.scaling import Operands
-from precision_lab.transforms.walker import Handler, Interceptor, Operation, Value, Watcher, current_trace
+from precision_lab.transforms.walker import Handler, Interceptor, Operation, Value, current_trace
 
 Send = Callable[[Site, jax.Array], None]
 Sent = list[tuple[Site, Any]]
@@ -84,35 +82,8 @@ def tap_cotangents(regime: Regime, role: str, send: Send) -> Interceptor:
     return intercept
 
 
-@dataclass
-class OverflowTap(Watcher):
-    """In the forward pass, sends two flags for each operation on floats: whether it is an origin, and has a NaN.
-
-    An origin makes a non-finite result from finite operands. The −inf of a mask is thus none.
-    """
-
-    send: Send
-
-    def __call__(self, handler: Handler, op: Operation, operands: Sequence[Value]) -> Sequence[Any]:
-        results = handler(op, operands)
-        if not op.kind.only_moves and any(map(is_float, results)):
-            is_origin = _everywhere(jnp.isfinite, [v.array for v in operands]) & ~_everywhere(jnp.isfinite, results)
-            self.send(op.site, jnp.stack([is_origin, ~_everywhere(lambda x: x == x, results)]))
-        return results
-
-    def leave(self, values: Sequence[Value]) -> None:
-        pass
-
-    def in_body(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-
 def _to_host(x: jax.Array, receive: Callable[[np.ndarray], None]) -> None:
     """Float64 goes as pairs of words: the thread that calls back may have it switched off, and would round it."""
     dtype, shape = x.dtype, x.shape
     words = x.ravel().view(jnp.uint32) if dtype.itemsize == 8 else x
     jax.debug.callback(lambda words: receive(np.array(words).view(dtype).reshape(shape)), words, ordered=True)
-
-
-def _everywhere(test: Callable[[Any], Any], arrays: Sequence[Any]) -> jax.Array:
-    return jnp.array([jnp.all(test(x)) for x in arrays if is_float(x)], bool).all()
