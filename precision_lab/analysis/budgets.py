@@ -7,4 +7,6 @@ LOSS_SCALES = (1.0, 2.0**8, 2.0**16)  # at which gradients are judged
 MAX_LOST = 1e-3  # the share of a scope's summed |gradient| that a usable loss scale may send to zero
 LOSS_TOLERANCE = 0.0025  # a share of FP32's held-out loss
 PATIENCE = 10  # hopeless steps in a row that end a trial
+AGREEMENT = 1e-4  # the distance from PyTorch, in FP32, within which a bridged model is the same model
+FLOORS = 10  # or so many times FP32's own distance from FP64, where that is more
 DIFF_TOLERANCE = 0.25  # the share by which a figure that has no interval may differ between two runs

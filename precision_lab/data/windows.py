@@ -14,6 +14,7 @@ from precision_lab.data.texts import Document
 from precision_lab.errors import InputError
 
 DEFAULT_LENGTH = 512
+BATCH_TOKENS = 512
 NO_TARGET = -1
 # A batch that is wider than the first is padded to a multiple of the second, so that attention can cut it.
 LONG_WINDOW, QUERY_RUN = 1024, 128
@@ -154,7 +155,7 @@ def count_predicted(windows: Sequence[Window]) -> int:
     return sum(count_targets(window.targets) for window in windows)
 
 
-def make_batches(windows: Sequence[Window], tokens_per_batch: int = 512) -> list[Batch]:
+def make_batches(windows: Sequence[Window], tokens_per_batch: int = BATCH_TOKENS) -> list[Batch]:
     """Each shape costs a compilation for each regime, so widths are the longest window's, quartered."""
     longest = max(len(window.tokens) for window in windows)
     widths = [longest] + [width for k in range(1, 8) if (width := -(-longest // 4**k)) >= _NARROWEST_BATCH]

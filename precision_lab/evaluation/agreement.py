@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from precision_lab.analysis.budgets import AGREEMENT, FLOORS
 from precision_lab.data.windows import Window, pad
 from precision_lab.evaluation.plan import Plan, even_slices
 from precision_lab.evaluation.programs import Programs
@@ -13,7 +14,6 @@ from precision_lab.evaluation.streaming import run_stages
 from precision_lab.models.staged import StagedModel
 from precision_lab.numerics.presets import get_regime
 
-TOLERANCE = 1e-4  # or ten times FP32's own distance from FP64, where that is more
 _MOST_POSITIONS = 128
 
 
@@ -56,7 +56,7 @@ def agreement_with(
         return float(np.quantile((found - expected).std(1) / expected.std(1), 1 - spared))
 
     expected, (whole, padded) = reference(tokens, kept), logits("fp32", 2)
-    found = Agreement(distance(whole, expected), distance(padded[kept < half], expected[kept < half]), TOLERANCE)
+    found = Agreement(distance(whole, expected), distance(padded[kept < half], expected[kept < half]), AGREEMENT)
     if found.holds or not np.isfinite(found.distance):
         return found
-    return found._replace(limit=max(TOLERANCE, 10 * distance(whole, *logits("fp64", 1))))
+    return found._replace(limit=max(AGREEMENT, FLOORS * distance(whole, *logits("fp64", 1))))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from precision_lab.analysis.budgets import AGREEMENT, FLOORS
 from precision_lab.analysis.outputs import Distance, Outputs, Reading, vanishing
 from precision_lab.errors import InputError
 from precision_lab.evaluation.calls import Call, named
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
     from precision_lab.models.pytorch.bridge import ModuleFunction
     from precision_lab.models.pytorch.invocation import Invocation
 
-# Each gives way to ten times FP32's own distance from FP64, where that is more.
-_TOLERANCE = 1e-4
 _GRADIENT_TOLERANCE = 0.02  # for each parameter. One ReLU whose input rounds to the other side of zero moves it
 KEEP_THE_BACKWARD = "Write that with .detach(), as in x + (f(x) - x).detach()."
 
@@ -69,7 +68,7 @@ class Bridged:
         twin = invocation.copied(np.float32)
         fn, call = _exported(twin)
         call = dataclasses.replace(call, in_dtype=functools.cache(functools.partial(_as_written, invocation)))
-        distance, agrees = _held_against(named(twin.outputs()), call, _TOLERANCE)
+        distance, agrees = _held_against(named(twin.outputs()), call, AGREEMENT)
         if not agrees:
             raise InputError(
                 f"The module's exported graph does not give PyTorch's own FP32 output, so nothing was measured. "
@@ -126,7 +125,7 @@ def _held_against(expected: Outputs, call: Call, tolerance: float) -> tuple[Dist
         return distance, True
     exact = call.outputs(fp64, uncast(fp64), absorbing_masks)
     distance, floor = (_distance(each, found, vanishing(found, exact)) for each in (expected, exact))
-    return distance, distance.error <= max(tolerance, 10 * floor.error)
+    return distance, distance.error <= max(tolerance, FLOORS * floor.error)
 
 
 def _distance(expected: Outputs, found: Outputs, only_noise: Collection[str] = ()) -> Distance:

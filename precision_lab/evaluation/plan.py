@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from precision_lab.data.windows import Batch, Window, longest_source, make_batches
+from precision_lab.data.windows import BATCH_TOKENS, Batch, Window, longest_source, make_batches
 from precision_lab.devices.compiler import Backend
 from precision_lab.models.staged import Architecture, Stage, count_parameters, has_experts
 
@@ -22,7 +22,7 @@ _MOST_TOKENS = 2**14  # in a batch or a chunk of the head. More would gain no sp
 @dataclass(frozen=True)
 class Plan:
     group_tokens: int = 4096  # each group reads the weights anew. A CPU works far longer on so many than it reads
-    batch_tokens: int = 512
+    batch_tokens: int = BATCH_TOKENS
     head_positions: int = 256
     head_tokens: int = 4096
     threads: int = 3  # regimes, or slices of the head, that are under way at once

@@ -14,6 +14,7 @@ from precision_lab.models.staged import HEAD, Architecture, Stage, Stream, Weigh
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms.autocast import as_output, as_stored, survey_of, walker_for
 from precision_lab.transforms.sharding import jit_on
+from precision_lab.transforms.survey import Survey
 from precision_lab.transforms.three_pass import in_three_passes
 from precision_lab.transforms.walker import Interceptor
 
@@ -30,14 +31,12 @@ class Programs:
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
         self._apply = {stage.scope: (may_loop and stage.apply_in_less_memory) or stage.apply for stage in model.stages}
 
-        hidden, surveys = blank_stream(model, 1, 2, source_length=2).hidden, {}
-        for stage in {stage.apply: stage for stage in model.stages}.values():
+        def survey(stage: Stage) -> Survey:
             slots = jax.ShapeDtypeStruct((1, 2, *(stage.cache_shape or ())), np.float32)
             cache = {"own": (slots, slots)} if cached and stage.cache_shape else None
-            given = example_stream(model, stage)._replace(cache=cache)
-            surveys[stage.apply] = survey_of(stage.apply, shapes_of(stage.weights), given)
-        head = survey_of(model.head, hidden, jax.ShapeDtypeStruct((2, model.head.weight.shape[1]), np.float32))
-        parts = [*((stage.scope, surveys[stage.apply]) for stage in model.stages), ("", head)]
+            return survey_of(stage.apply, shapes_of(stage.weights), example_stream(model, stage)._replace(cache=cache))
+
+        parts = [*map_stages(survey, model), ("", survey_of(model.head, *example_head_inputs(model)))]
         self._sites = {name or HEAD: [site.under(name) for site in sorted(own.sites)] for name, own in parts}
         self.sites = [site for sites in self._sites.values() for site in sites]
         self.uncovered = [replace(op, site=op.site.under(name)) for name, own in parts for op in own.uncovered]
@@ -100,6 +99,16 @@ def blank_stream(model: Architecture, rows: int, length: int, source_length: int
 def example_stream(model: Architecture, stage: Stage) -> Stream:
     """Shapes at which to trace a stage, where any will do."""
     return stage.takes(None) if stage.takes else blank_stream(model, 1, 2, source_length=2)
+
+
+def example_head_inputs(model: Architecture) -> tuple[Any, Any]:
+    return blank_stream(model, 1, 2, source_length=2).hidden, jax.ShapeDtypeStruct(model.head.weight.shape, np.float32)
+
+
+def map_stages(fn: Callable[[Stage], Any], model: Architecture) -> list[tuple[str, Any]]:
+    """Each stage's scope with `fn` of it, which is called once for all stages that share an `apply`."""
+    results = {apply: fn(stage) for apply, stage in {stage.apply: stage for stage in model.stages}.items()}
+    return [(stage.scope, results[stage.apply]) for stage in model.stages]
 
 
 def _call_with_x64(enabled: bool, fn: Callable[..., Any], *args: Any) -> Any:

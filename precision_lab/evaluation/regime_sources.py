@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,17 +25,13 @@ from precision_lab.models.staged import Stage, StagedModel, Stream, count_parame
 from precision_lab.numerics.regime import Regime
 
 
-class Candidate(Protocol):
+@dataclass(frozen=True)
+class Candidate:
     """Another model with the same stages as the one that it is compared with, and the regime that it runs in."""
 
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def model(self) -> StagedModel: ...
-
-    @property
-    def regime(self) -> Regime: ...
+    name: str
+    model: StagedModel
+    regime: Regime
 
 
 class _Streamed:

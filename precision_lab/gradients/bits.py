@@ -1,7 +1,5 @@
 """Floats as integers, in which a subnormal can be counted on any device."""
 
-import operator
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,14 +12,6 @@ def bits_of(x: jax.Array) -> jax.Array:
     if x.dtype == jnp.bfloat16:  # a conversion may flush its subnormals
         return x.view(jnp.uint16).astype(jnp.int32) << 16
     return x.view(jnp.int64) if x.dtype.itemsize == 8 else x.astype(jnp.float32).view(jnp.int32)
-
-
-def reduce_jointly(
-    terms: list[jax.Array], operations: list[Callable[..., Any]], axes: Sequence[int] | None = None
-) -> list[jax.Array]:
-    """Reductions that start from zero, over `axes` or else all, in the one form that XLA vectorises on a CPU."""
-    zeros, axes = [np.zeros((), term.dtype) for term in terms], range(terms[0].ndim) if axes is None else axes
-    return jax.lax.reduce(terms, zeros, lambda a, b: list(map(operator.call, operations, a, b)), axes)
 
 
 def float_dtype(bits: jax.Array) -> np.dtype:

@@ -22,9 +22,8 @@ from precision_lab.gradients.bits import (
     float_dtype,
     infinity_like,
     magnitude_of,
-    reduce_jointly,
 )
-from precision_lab.numerics.extremes import integer_range
+from precision_lab.numerics.extremes import integer_range, reduce_jointly
 from precision_lab.numerics.formats import Format
 
 _TILES = (2**12, 2**17, 2**20)  # the largest still adds up 12-bit numbers in 32 bits

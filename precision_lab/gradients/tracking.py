@@ -12,8 +12,9 @@ import pandas as pd
 from precision_lab.analysis.budgets import LOSS_SCALES
 from precision_lab.analysis.underflow import formats_and_scales, fractions, thresholds
 from precision_lab.errors import InputError
-from precision_lab.gradients.bits import bits_at_least, bits_of, infinity_like, magnitude_of, reduce_jointly
+from precision_lab.gradients.bits import bits_at_least, bits_of, infinity_like, magnitude_of
 from precision_lab.numerics.dtypes import is_float
+from precision_lab.numerics.extremes import reduce_jointly
 from precision_lab.records import validate_choice
 from precision_lab.transforms.modules import parameter_name, scope_of
 

@@ -1,15 +1,25 @@
-"""The least and greatest values of an array, found on their bits.
+"""Joint reductions, and by one of them the least and greatest values of an array, found on their bits.
 
 On a CPU, XLA vectorises a joint reduction of integers, and cuts any other into slow windows.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 _SIZE_BITS = np.int32(2**31 - 1)
+
+
+def reduce_jointly(
+    terms: list[jax.Array], operations: list[Callable[..., Any]], axes: Sequence[int] | None = None
+) -> list[jax.Array]:
+    """Reductions that start from zero, over `axes` or else all."""
+    zeros, axes = [np.zeros((), term.dtype) for term in terms], range(terms[0].ndim) if axes is None else axes
+    return jax.lax.reduce(terms, zeros, lambda a, b: list(map(operator.call, operations, a, b)), axes)
 
 
 def ordered(x: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from precision_lab.data.windows import Window, make_batches
-from precision_lab.evaluation.programs import blank_stream, example_stream
+from precision_lab.evaluation.programs import example_head_inputs, example_stream, map_stages
 from precision_lab.models.staged import Architecture, forward, opening_stream, shapes_of, weights_of
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.presets import get_regime
@@ -92,15 +92,10 @@ def count_costs(model: Architecture, window: Window) -> Costs:
 
 def count_weights(model: Architecture) -> Costs:
     """Only the `weights` of `count_costs`, and far sooner: each kind of stage is traced once."""
-    costs, hidden = Costs(), blank_stream(model, 1, 2, source_length=2).hidden
-    counts = {
-        apply: _costs_of(apply, shapes_of(stage.weights), example_stream(model, stage)).weights
-        for apply, stage in {stage.apply: stage for stage in model.stages}.items()
-    }
-    for stage in model.stages:
-        costs.weights.update({site.under(stage.scope): n for site, n in counts[stage.apply].items()})
-    rows = jax.ShapeDtypeStruct(model.head.weight.shape, "float32")
-    costs.weights.update(_costs_of(model.head, hidden, rows).weights)
+    costs = Costs()
+    stages = map_stages(lambda own: _costs_of(own.apply, shapes_of(own.weights), example_stream(model, own)), model)
+    for scope, part in [*stages, ("", _costs_of(model.head, *example_head_inputs(model)))]:
+        costs.weights.update({site.under(scope): n for site, n in part.weights.items()})
     return costs
 
 

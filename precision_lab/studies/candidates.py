@@ -9,6 +9,7 @@ import pandas as pd
 
 from precision_lab.data.windows import load_tokenizer
 from precision_lab.errors import InputError
+from precision_lab.evaluation.regime_sources import Candidate
 from precision_lab.evaluation.weight_errors import HeldAgainst, twins
 from precision_lab.models.differences import other_settings, other_shape
 from precision_lab.models.families import NoFamily
@@ -17,18 +18,15 @@ from precision_lab.models.gguf.vocabulary import ordinary_tokens
 from precision_lab.models.pretrained import Blueprint, Pretrained, open_config, open_weights
 from precision_lab.models.shipped import as_shipped, describe_shipped
 from precision_lab.models.staged import count_parameters, weights_of
-from precision_lab.numerics.regime import Regime
 from precision_lab.studies.inputs import Inputs
 from precision_lab.studies.keys import CandidateKeys
 
 
 @dataclass(frozen=True)
-class Opened:
-    """A `Candidate`, with the checkpoint that it came from."""
+class Opened(Candidate):
+    """With the checkpoint that it came from."""
 
-    name: str
     model: HeldAgainst
-    regime: Regime
     pretrained: Pretrained
     other_settings: list[str]  # than the original's, in words
     also_quantises: str  # besides its weights, as in `FP8 activations`; or empty

@@ -8,7 +8,7 @@ import optax
 
 from precision_lab.devices.stacks import is_stack
 from precision_lab.gradients.backward import Params
-from precision_lab.gradients.bits import reduce_jointly
+from precision_lab.numerics.extremes import reduce_jointly
 from precision_lab.numerics.loss_scale import select_tree
 from precision_lab.training.hyperparameters import Hyperparameters
 

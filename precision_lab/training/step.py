@@ -12,9 +12,9 @@ import optax
 
 from precision_lab.devices.stacks import is_stack, stacked, unstacked
 from precision_lab.gradients.backward import Params
-from precision_lab.gradients.bits import reduce_jointly
 from precision_lab.numerics.conversion import IEEE
 from precision_lab.numerics.dtypes import is_float
+from precision_lab.numerics.extremes import reduce_jointly
 from precision_lab.numerics.formats import FP32, FP64
 from precision_lab.numerics.loss_scale import LossScale, all_finite, initial_scale, select_tree
 from precision_lab.numerics.policy import cast_floats, in_dtypes_of

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from precision_lab.numerics.dtypes import is_float, is_inexact
-from precision_lab.numerics.extremes import extremes
+from precision_lab.numerics.extremes import extremes, reduce_jointly
 from precision_lab.numerics.formats import Format
 from precision_lab.numerics.quantizer import Quantizer
 from precision_lab.numerics.recipes import Recipe
@@ -258,9 +258,7 @@ def _losses(part: Quantizer, x: jax.Array, is_real: Any) -> jax.Array:
     if is_real is not None and x.shape[:2] == is_real.shape:
         counted &= jnp.expand_dims(is_real, range(2, x.ndim))
     fates = [(counted & fate).astype(jnp.int32) for fate in (True, part.clipped(x), part.round_trip(x) == 0)]
-    return jnp.array(
-        jax.lax.reduce(fates, [0, 0, 0], lambda a, b: list(map(jax.lax.add, a, b)), range(x.ndim)), jnp.float32
-    )
+    return jnp.array(reduce_jointly(fates, [jax.lax.add] * 3), jnp.float32)
 
 
 @jax.jit  # so that it is traced once for each shape

@@ -3,18 +3,17 @@
 import math
 import shlex
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import gguf
 import numpy as np
 
+from precision_lab.evaluation.regime_sources import Candidate
 from precision_lab.models.gguf import layout
 from precision_lab.models.gguf.blocks import block_of
 from precision_lab.models.pretrained import Pretrained
 from precision_lab.models.staged import HEAD, StagedModel, Weight
 from precision_lab.numerics.presets import get_regime
 from precision_lab.numerics.recipe_fields import get_recipe
-from precision_lab.numerics.regime import Regime
 from precision_lab.studies.find_policy.stacks.fix import Fix, Inexpressible, Translation, patterns
 
 # Its kernels multiply quantised weights by activations in Q8_0.
@@ -60,14 +59,8 @@ def translate(fix: Fix) -> Translation | Inexpressible:
         regime,
         " ".join([remark, *fix.beyond_linear_layers]),
         sum(size * _bits(types[scope]) for scope, size in sizes.items()) / sum(sizes.values()),
-        _AsCandidate(regime.name, _InTypes(checkpoint, stored), regime),
+        Candidate(regime.name, _InTypes(checkpoint, stored), regime),
     )
-
-
-class _AsCandidate(NamedTuple):
-    name: str
-    model: StagedModel
-    regime: Regime
 
 
 class _InTypes:
