@@ -18,6 +18,8 @@ from precision_lab.transforms.primitives import KERNEL_INPUT, KERNEL_OUTPUT
 from precision_lab.transforms.probes import INPUT, Node, Trace
 
 FATAL, ZEROES, CLIPS, HARMLESS = "fatal", "zeroes", "clips", "harmless"
+FAULTS = (FATAL, ZEROES, CLIPS)
+_MASK_CAST = "the cast makes a finite mask infinite"
 
 # Given infinity, these answer what they would have for the true value. So do comparisons.
 _SATURATING = {"tanh", "logistic", "erf", "erfc", "sign", "eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
@@ -63,6 +65,11 @@ def operations(reference: Trace, run: Trace) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*COLUMNS, "recipe", *SHARES]).astype({"matters": bool})
 
 
+def by_suspicion(rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows of `operations` in order, but masks last: their −inf seems fatal wherever it meets another's NaN."""
+    return rows.sort_values("note", kind="stable", key=lambda notes: notes.map(lambda note: _MASK_CAST in note))
+
+
 def scope_of_overflow(reference: Trace, run: Trace) -> str | None:
     """Where values that are not finite begin, if any do. Those that reach a result come first.
 
@@ -74,7 +81,7 @@ def scope_of_overflow(reference: Trace, run: Trace) -> str | None:
     rows = operations(replace(reference, ranges=ranges, fresh=frozenset()), run)
     rows = rows.assign(is_absorbed=rows.overflow != FATAL, in_fp32_too=rows.peak >= FP32.max)
     origins = rows[~rows.is_absorbed | ((rows.overflow != "") & ~np.isfinite(rows.peak_in_regime))]
-    return next(iter(origins.sort_values(["is_absorbed", "in_fp32_too"]).scope), None)
+    return next(iter(by_suspicion(origins).sort_values(["is_absorbed", "in_fp32_too"]).scope), None)
 
 
 class _Evidence:
@@ -114,7 +121,7 @@ class _Evidence:
             self.matters[reached] = False
             self._excused.update(reached)
         if self._masks[lost].any():
-            return fate, ["the cast makes a finite mask infinite"]
+            return fate, [_MASK_CAST]
         if self._masks[i] and fate == HARMLESS:
             return "", []
         if lost:
@@ -152,7 +159,9 @@ def _is_bad(reference: Trace, run: Trace, readers: dict[int, list[int]]) -> np.n
 
     But a mask's −inf hides an overflow to −inf. Where one goes in and a fault comes out, it has passed through.
     """
-    bad = (np.isnan(run.ranges) | (np.isinf(run.ranges) & (run.ranges != reference.ranges))).any(1)
+    is_literal = np.array([node.primitive == INPUT and node.is_constant for node in run.nodes], bool)
+    has_nan = np.isnan(run.ranges).any(1) & ~is_literal  # `jnp.var` holds one, for a count of zero
+    bad = has_nan | (np.isinf(run.ranges) & (run.ranges != reference.ranges)).any(1)
     may_hold = bad.copy()
     for i, node in enumerate(run.nodes):
         may_hold[i] |= run.ranges[i, 0] == -np.inf and may_hold[list(node.sources)].any()

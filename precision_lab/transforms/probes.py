@@ -91,7 +91,7 @@ class Trace:
     nodes: tuple[Node, ...]
     ranges: np.ndarray  # [nodes, 2]
     tallies: np.ndarray  # [nodes, 2, 3]: of a recipe's activations and weights, those nonzero, clipped and zeroed
-    fresh: frozenset[int] = frozenset()  # in some iteration of a loop, turned finite operands non-finite
+    fresh: frozenset[int] = frozenset()  # in some pass of a loop, began an overflow that outlasted the pass
 
     @classmethod
     def of(cls, nodes: Sequence[Node], readings: np.ndarray, fresh: Iterable[int] = ()) -> "Trace":
@@ -243,7 +243,12 @@ class Probe(Watcher):
     def _receive(self, indices: tuple[int, ...], rows: Any, had_finite: Any) -> None:
         rows = np.asarray(rows)
         self._from_loops[indices] = merged(self._from_loops[indices], rows) if indices in self._from_loops else rows
-        self._fresh.update(np.compress(np.asarray(had_finite) & ~np.isfinite(rows[:, :2]).all(1), indices).tolist())
+        # Only this pass can tell what it absorbs: merged with a later NaN, every overflow would seem to last.
+        is_bad, lasting = ~np.isfinite(rows[:, :2]).all(1), set()
+        for i in reversed(np.compress(is_bad, indices).tolist()):
+            if self.nodes[i].escapes or i in lasting:
+                lasting |= {i, *self.nodes[i].sources}
+        self._fresh |= lasting.intersection(np.compress(is_bad & np.asarray(had_finite), indices).tolist())
 
 
 def merged(first: Any, second: Any) -> Any:

@@ -54,11 +54,30 @@ def in_a_loop(params, x):
     return jax.lax.scan(step, x / 100, length=3)[0]
 
 
+def under_a_finite_mask_made_earlier(params, x):
+    mask = within("mask", jnp.where, x * KEEP > 0, 0, -1e9)
+    return within("softmax", jax.nn.softmax, mask + planted(params, x))
+
+
+def looping_over(harmless):
+    def fn(params, x):
+        return jax.lax.scan(lambda h, _: (planted(params, 100 * within("harmless", harmless, h)), None), x, length=3)[0]
+
+    return fn
+
+
 def among_casts(params, x):
     return planted(params, within("cast", lambda x: x.astype(jnp.bfloat16).astype(jnp.float32), x))
 
 
 LOSSES = [gelu_after, gelu_before, under_a_mask, after_a_mask, then_nan, in_a_loop, among_casts]
+BESIDE_HARMLESS_INFINITIES = [
+    under_the_logarithm_of_a_mask,
+    under_a_finite_mask_made_earlier,
+    looping_over(jax.nn.gelu),
+    looping_over(lambda h: jax.nn.softmax(jnp.where(KEEP, h, -1e9))),
+    looping_over(lambda h: jax.nn.softmax(h + jnp.where(KEEP, 0, -1e9))),
+]
 
 
 def first_overflow(fn, regime, weight, x=X, scale=1.0):
@@ -67,10 +86,17 @@ def first_overflow(fn, regime, weight, x=X, scale=1.0):
     return backward.first_overflow(pl.get_regime(regime), params, [Share(1.0, (x,))], scale)
 
 
-@pytest.mark.parametrize("fn", [*LOSSES, under_the_logarithm_of_a_mask])
+@pytest.mark.parametrize("fn", LOSSES + BESIDE_HARMLESS_INFINITIES)
 @pytest.mark.parametrize("regime", ["fp16", "fp16_fused"])
 def test_the_overflow_that_reaches_the_loss_is_blamed(fn, regime):
     assert first_overflow(fn, regime, weight=1e3) == ("planted", "forward")
+
+
+@pytest.mark.parametrize("fn", BESIDE_HARMLESS_INFINITIES)
+def test_the_audit_blames_the_same(fn):
+    table = pl.audit(fn, {"w": np.full((2, 2), 1e3, np.float32)}, X, logits=False)
+    assert table.attrs["first_scope"] == "planted"
+    assert table.findings[1].startswith("First at fault is dot_general in planted")
 
 
 @pytest.mark.parametrize("fn", LOSSES)
@@ -92,6 +118,14 @@ def test_an_absorbed_overflow_is_blamed_for_a_nan_in_the_gradients(regime, absor
         return within("absorbing", absorbing, planted(params, x))
 
     assert first_overflow(fn, regime, weight=1) == ("absorbing", "forward")
+
+
+def test_the_nan_that_a_variance_holds_in_reserve_is_no_overflow():
+    def fn(params, x):
+        return jnp.sqrt(0 * planted(params, within("standardise", lambda x: x / x.std(), x * KEEP)))
+
+    assert first_overflow(fn, "fp16", weight=1) == ("planted", "backward")
+    assert not pl.audit(jnp.std, X * KEEP, logits=False).overflow.any()
 
 
 def test_a_mask_is_not_blamed_for_a_nan_in_the_gradients():
