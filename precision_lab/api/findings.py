@@ -7,11 +7,12 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.budgets import KL_BUDGET
+from precision_lab.analysis.ranges import FAULTS
 from precision_lab.analysis.underflow import lost_by_scope
 from precision_lab.analysis.verdicts import by_headroom
 from precision_lab.evaluation.audit import Audit
 from precision_lab.evaluation.subjects import Measurement
-from precision_lab.numerics.presets import abridge
+from precision_lab.numerics.presets import AS_WRITTEN, abridge
 from precision_lab.numerics.regime import Regime
 from precision_lab.report.numbers import count_of, magnitude, percent, power, scientific
 from precision_lab.report.tables import Cells, by_column
@@ -58,7 +59,7 @@ def about_ceiling(tight: pd.DataFrame) -> list[str]:
 
 def telling_operations(operations: pd.DataFrame) -> pd.DataFrame:
     """The first few that overflow, or else those that come nearest to it."""
-    faults = operations[operations.overflow.isin(list(EFFECTS))]
+    faults = operations[operations.overflow.isin(FAULTS)]
     rows = faults if len(faults) else by_headroom(operations)
     shown = rows.head(5)[["scope", "op", "format", "peak", "headroom", "overflow"]]
     return shown.assign(peak=shown.peak.map(magnitude), headroom=shown.headroom.map(magnitude))
@@ -148,6 +149,6 @@ def _carried(options: Mapping[str, Any]) -> str:
 
 
 def _spelt(regime: Regime) -> str:
-    if regime.name == "as_written":
-        return '"as_written"'
+    if regime.name == AS_WRITTEN:
+        return json.dumps(AS_WRITTEN)
     return json.dumps(spec) if isinstance(spec := abridge(regime), str) else repr(spec)

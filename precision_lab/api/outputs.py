@@ -20,15 +20,13 @@ from precision_lab.evaluation.references import Reference
 from precision_lab.evaluation.search import Search
 from precision_lab.evaluation.subjects import Measurement
 from precision_lab.numerics.formats import BF16, FP16, FP32, get_format
-from precision_lab.numerics.presets import RegimeLike, get_regime, told_apart
+from precision_lab.numerics.presets import AS_WRITTEN, RegimeLike, get_regime, told_apart
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import Costs
 from precision_lab.records import listed, validate_choice
 from precision_lab.runs.verdicts import OVER_BUDGET, AuditGate, trips, verdicts_of
 from precision_lab.studies.base import Outcome
 from precision_lab.transforms import explain as explaining
-
-AS_WRITTEN = "as_written"
 
 _NAN_IN_FP32 = "The function gives NaN in FP32 too, so no regime is to blame. Check its input."
 

@@ -91,6 +91,7 @@ def doctor_verb(words: Sequence[str]) -> int:
 
     import jax
 
+    from precision_lab.data.windows import DEFAULT_LENGTH
     from precision_lab.devices.compiler import get_backend
     from precision_lab.devices.doctor import examine, examine_products
     from precision_lab.evaluation.plan import WEIGHTS_SHARE, plan_for
@@ -106,8 +107,9 @@ def doctor_verb(words: Sequence[str]) -> int:
     if backend.memory:
         say(f"Weights that are stored in up to {WEIGHTS_SHARE * backend.memory / 1e9:.3g} GB stay on the device.")
     if model:
-        say("The plan for three regimes and windows of 512 tokens:")
-        print_pairs({key: as_typed(value) for key, value in vars(plan_for(model, 512, backend, regimes=3)).items()})
+        say(f"The plan for three regimes and windows of {DEFAULT_LENGTH} tokens:")
+        plan = plan_for(model, DEFAULT_LENGTH, backend, regimes=3)
+        print_pairs({key: as_typed(value) for key, value in vars(plan).items()})
     return Status.DONE
 
 

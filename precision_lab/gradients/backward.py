@@ -19,6 +19,7 @@ from precision_lab.numerics.formats import Format
 from precision_lab.numerics.policy import cast_floats
 from precision_lab.numerics.presets import fp32_like, get_regime
 from precision_lab.numerics.regime import Regime
+from precision_lab.numerics.sites import TOP
 from precision_lab.transforms import modules
 from precision_lab.transforms.autocast import as_stored, call_in
 from precision_lab.transforms.probes import Probe, Trace
@@ -28,7 +29,6 @@ from precision_lab.transforms.walker import Interceptor
 Params = dict[str, Any]  # by dotted path
 # From what the loss is multiplied by: the loss and the weights' gradients, and the cotangents that the taps have sent.
 Pullback = Callable[[Any], tuple[Any, Sent]]
-TOP = "(top)"
 
 
 class Share(NamedTuple):

@@ -15,6 +15,7 @@ from precision_lab.records import validate
 from precision_lab.yaml_files import names_yaml_file, read_mapping
 
 RegimeLike = Regime | Policy | str | os.PathLike[str] | dict[str, Any]
+AS_WRITTEN = "as_written"  # no preset: a function's own dtypes
 
 
 def get_regime(spec: RegimeLike) -> Regime:

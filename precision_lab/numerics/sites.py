@@ -19,6 +19,7 @@ ROLES = (
 )
 
 ITSELF = "$"
+TOP = "(top)"  # how the empty scope is shown
 
 
 def get_role(name: str) -> str:

@@ -13,7 +13,7 @@ from jax.extend import core, source_info_util
 
 from precision_lab.errors import InputError
 from precision_lab.numerics.dtypes import cast, is_float, is_narrow_float, is_wide_float
-from precision_lab.numerics.sites import Site
+from precision_lab.numerics.sites import TOP, Site
 from precision_lab.transforms.markers import descend, with_implied_role
 from precision_lab.transforms.primitives import CONSTANT, KERNEL_INPUT, KERNEL_OUTPUT, Kind, Origin, kind_of
 from precision_lab.transforms.walker import derivatives, origins
@@ -147,7 +147,7 @@ class Walker:
         # A linear solve holds jaxprs too, but is as much one operation as a Cholesky factorisation.
         if kind_of(name) is Kind.UNCOVERED and name != "custom_linear_solve" and any(core.jaxprs_in_params(eqn.params)):
             raise InputError(
-                f"{name} (in scope {self.site.scope or '(top)'}) hides its computation, which would stay FP32 "
+                f"{name} (in scope {self.site.scope or TOP}) hides its computation, which would stay FP32 "
                 "unnoticed. Transform the function inside it instead, or use a plain JAX equivalent."
             )
         operands, results = ([var.aval for var in variables] for variables in (eqn.invars, eqn.outvars))
