@@ -4,6 +4,7 @@ Peaks are FP32's, since a regime that overflows no longer knows how large the va
 are the regime's own.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -19,7 +20,6 @@ from precision_lab.transforms.probes import INPUT, Node, Trace
 
 FATAL, ZEROES, CLIPS, HARMLESS = "fatal", "zeroes", "clips", "harmless"
 FAULTS = (FATAL, ZEROES, CLIPS)
-_MASK_CAST = "the cast makes a finite mask infinite"
 
 # Given infinity, these answer what they would have for the true value. So do comparisons.
 _SATURATING = {"tanh", "logistic", "erf", "erfc", "sign", "eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
@@ -65,11 +65,6 @@ def operations(reference: Trace, run: Trace) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*COLUMNS, "recipe", *SHARES]).astype({"matters": bool})
 
 
-def by_suspicion(rows: pd.DataFrame) -> pd.DataFrame:
-    """Rows of `operations` in order, but masks last: their −inf seems fatal wherever it meets another's NaN."""
-    return rows.sort_values("note", kind="stable", key=lambda notes: notes.map(lambda note: _MASK_CAST in note))
-
-
 def scope_of_overflow(reference: Trace, run: Trace) -> str | None:
     """Where values that are not finite begin, if any do. Those that reach a result come first.
 
@@ -81,7 +76,7 @@ def scope_of_overflow(reference: Trace, run: Trace) -> str | None:
     rows = operations(replace(reference, ranges=ranges, fresh=frozenset()), run)
     rows = rows.assign(is_absorbed=rows.overflow != FATAL, in_fp32_too=rows.peak >= FP32.max)
     origins = rows[~rows.is_absorbed | ((rows.overflow != "") & ~np.isfinite(rows.peak_in_regime))]
-    return next(iter(by_suspicion(origins).sort_values(["is_absorbed", "in_fp32_too"]).scope), None)
+    return next(iter(origins.sort_values(["is_absorbed", "in_fp32_too"]).scope), None)
 
 
 class _Evidence:
@@ -116,12 +111,15 @@ class _Evidence:
         if not begins:
             return "", []
         fate, reached = _fate(i, self._nodes, self._readers, self._bad)
+        notes = ["the cast makes a finite mask infinite"] if self._masks[lost].any() else []
+        if fate == FATAL and self._is_mask(i) and self._is_hidden(reached):
+            return "", [*notes, "another overflow hides what becomes of the mask"]
         fate = CLIPS if fate == HARMLESS and self._is_premature[i] else fate
         if fate == HARMLESS:
             self.matters[reached] = False
             self._excused.update(reached)
-        if self._masks[lost].any():
-            return fate, [_MASK_CAST]
+        if notes:
+            return fate, notes
         if self._masks[i] and fate == HARMLESS:
             return "", []
         if lost:
@@ -138,6 +136,27 @@ class _Evidence:
             return None, held
         casts = [*((fmt, list(encoded)) for fmt, encoded in node.unscaled), (node.format, held)]
         return max(casts, key=lambda cast: self.peaks[cast[1]].max(initial=0) / cast[0].max)
+
+    def _is_mask(self, i: int) -> bool:
+        """Whether an overflow that begins here is that of a mask, which is cast or added to another."""
+        return self._masks[self._lost(i)].any() or (self._masks[i] and np.isfinite(self._run.ranges[i, 1]))
+
+    def _is_hidden(self, reached: list[int]) -> bool:
+        """A mask's −inf seems fatal wherever it meets another's NaN. It is known to be only by a NaN of its own."""
+        return bool(self._spoilt) and not np.isnan(self._run.ranges[list(set(reached) - self._spoilt)]).any()
+
+    @functools.cached_property
+    def _spoilt(self) -> set[int]:
+        """The nodes that fatal overflows reach, other than those of masks."""
+
+        def reached_from(starts: Iterable[int]) -> set[int]:
+            fates = (_fate(i, self._nodes, self._readers, self._bad) for i in starts)
+            return {i for fate, reached in fates if fate == FATAL for i in reached}
+
+        nodes = list(enumerate(self._nodes))
+        spoilt = reached_from(i for i, _ in nodes if self.begins_overflow(i) and not self._is_mask(i))
+        # They come round to the start of a loop's body, too.
+        return spoilt and spoilt | reached_from(i for i, node in nodes if node.primitive == INPUT and node.enclosure)
 
     def _lost(self, i: int) -> list[int]:
         """The operands that overflow as they are cast."""

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.budgets import BROKEN_KL
-from precision_lab.analysis.ranges import FATAL, FAULTS, by_suspicion
+from precision_lab.analysis.ranges import FATAL, FAULTS
 from precision_lab.numerics.formats import get_format
 
 
@@ -23,7 +23,7 @@ def doubted(verdict: str, doubts: Collection[str]) -> str:
 
 def judge(error: float, operations: pd.DataFrame, budget: float, headroom: float) -> dict[str, Any]:
     """The verdict on a mean KL of `error`, NaN for non-finite outputs, with the peak and the first fault."""
-    faults = by_suspicion(operations[operations.overflow.isin(FAULTS)])
+    faults = operations[operations.overflow.isin(FAULTS)]
     if math.isnan(error) and (faults.overflow == FATAL).any():
         faults = faults[faults.overflow == FATAL]
     first = faults.iloc[0] if len(faults) else None

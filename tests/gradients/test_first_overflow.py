@@ -59,6 +59,16 @@ def under_a_finite_mask_made_earlier(params, x):
     return within("softmax", jax.nn.softmax, mask + planted(params, x))
 
 
+def under_two_masks_whose_sum_overflows(params, x):
+    mask = within("mask", lambda: sum(jnp.where(x * KEEP > 0, 0, -6e4) for _ in range(2)))
+    return within("softmax", jax.nn.softmax, mask + planted(params, x))
+
+
+def under_a_mask_made_before_the_loop(params, x):
+    mask = within("mask", jnp.where, x * KEEP > 0, 0, -1e9)
+    return jax.lax.scan(lambda h, _: (100 * jax.nn.softmax(mask + planted(params, h)), None), x, length=3)[0]
+
+
 def looping_over(harmless):
     def fn(params, x):
         return jax.lax.scan(lambda h, _: (planted(params, 100 * within("harmless", harmless, h)), None), x, length=3)[0]
@@ -74,6 +84,8 @@ LOSSES = [gelu_after, gelu_before, under_a_mask, after_a_mask, then_nan, in_a_lo
 BESIDE_HARMLESS_INFINITIES = [
     under_the_logarithm_of_a_mask,
     under_a_finite_mask_made_earlier,
+    under_two_masks_whose_sum_overflows,
+    under_a_mask_made_before_the_loop,
     looping_over(jax.nn.gelu),
     looping_over(lambda h: jax.nn.softmax(jnp.where(KEEP, h, -1e9))),
     looping_over(lambda h: jax.nn.softmax(h + jnp.where(KEEP, 0, -1e9))),
@@ -97,6 +109,19 @@ def test_the_audit_blames_the_same(fn):
     table = pl.audit(fn, {"w": np.full((2, 2), 1e3, np.float32)}, X, logits=False)
     assert table.attrs["first_scope"] == "planted"
     assert table.findings[1].startswith("First at fault is dot_general in planted")
+    assert set(table.scope[table.overflow == "fatal"]) == {"planted"}
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+def test_a_mask_that_empties_a_row_is_fatal_beside_another_overflow():
+    def fn(params, x):
+        attended = within("mask", lambda: jax.nn.softmax(jnp.where(~KEEP, x, -1e9)))
+        return attended + planted(params, x)
+
+    assert np.isnan(fn({"w": np.ones((2, 2), np.float16)}, jnp.float16(X))[1]).all()  # with no other overflow
+    table = pl.audit(fn, {"w": np.full((2, 2), 1e3, np.float32)}, X, logits=False)
+    assert table.scope[table.overflow == "fatal"].tolist() == ["mask", "planted"]
+    assert table.attrs["first_scope"] == "mask"
 
 
 @pytest.mark.parametrize("fn", LOSSES)

@@ -4,7 +4,6 @@ from typing import Any
 
 import pandas as pd
 
-from precision_lab.analysis.ranges import by_suspicion
 from precision_lab.analysis.ranking import worst
 from precision_lab.numerics.sites import fold_layers
 from precision_lab.report.numbers import count_of, magnitude, percent, scientific
@@ -96,7 +95,7 @@ def about_rounding(part: str, left: float) -> str:
 def about_overflow(operations: pd.DataFrame, scope: str, cause: str, place: Callable[[Any], str]) -> str:
     """Of the first operation in `scope` with that `cause`. `place` says where a row lies."""
     in_scope = operations[operations.scope == scope].reset_index(drop=True)
-    fault = by_suspicion(in_scope[in_scope.overflow == cause]).iloc[0]
+    fault = in_scope[in_scope.overflow == cause].iloc[0]
     how = f"reaches {magnitude(fault.peak)} in FP32, past what {fault.format} holds"
     how = how if fault.headroom < 1 else "turns non-finite"
     note = "; ".join(note for note in fault.note.split("; ") if note != "no scope")
