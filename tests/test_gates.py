@@ -158,7 +158,20 @@ def test_a_gate_is_not_passed_on_another_text(cli, tmp_path):
     status, printed = cli("diff", old, other, "fail_on=worse")
     assert status == 2 and "two runs on one text" in printed
     assert cli("diff", old, other)[0] == cli("diff", old, renamed, "fail_on=worse")[0] == 0
-    assert cli("diff", renamed, other, "fail_on=worse")[0] == 0  # as after a change of tokenizer
+    assert cli("diff", renamed, other, "fail_on=worse")[0] == 0  # runs that recorded no content
+
+
+def test_a_gate_knows_a_text_by_its_content(cli, keys, tmp_path):
+    def on(name, content, seq_len):
+        (tmp_path / name).write_bytes(content.encode())
+        given = keys | {"text": tmp_path / name, "seq_len": seq_len, "regimes": "bf16", "out": tmp_path}
+        return pl.run("kl_vs_fp32", **given).path
+
+    text = "The first line of a text,\nand the second.\n"
+    old, resaved = on("a.txt", text, 8), on("b.txt", "\ufeff" + text.replace("\n", "\r\n"), 16)
+    assert cli("diff", old, resaved, "fail_on=worse", "tolerance=100")[0] in (0, 1)  # whatever it finds
+    status, printed = cli("diff", old, on("a.txt", text.replace("first", "last"), 8), "fail_on=worse")
+    assert (status, "after it had changed" in " ".join(printed.split())) == (2, True)
 
 
 def test_a_baseline_whose_verdicts_meant_something_else_is_named(tmp_path):

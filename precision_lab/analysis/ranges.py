@@ -139,7 +139,7 @@ class _Evidence:
 
     def _is_mask(self, i: int) -> bool:
         """Whether an overflow that begins here is that of a mask, which is cast or added to another."""
-        return self._masks[self._lost(i)].any() or (self._masks[i] and np.isfinite(self._run.ranges[i, 1]))
+        return bool(self._masks[self._lost(i)].any() or (self._masks[i] and np.isfinite(self._run.ranges[i, 1])))
 
     def _is_hidden(self, reached: list[int]) -> bool:
         """A mask's −inf seems fatal wherever it meets another's NaN. It is known to be only by a NaN of its own."""

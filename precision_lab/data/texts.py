@@ -1,5 +1,6 @@
 """Reading documents from plain text, and from the rows of tables."""
 
+import hashlib
 import itertools
 import logging
 import math
@@ -41,6 +42,11 @@ class Text:
 
     documents: Iterator[Document]
     skipped_rows: int  # those with nothing in them, in that start
+    content_sha256: str  # of that start's documents, which no tokenizer, window or way of saving them changes
+
+    def account(self) -> dict[str, Any]:
+        """For the manifest."""
+        return {"skipped_rows": self.skipped_rows, "content_sha256": self.content_sha256}
 
 
 def open_text(
@@ -72,11 +78,18 @@ def open_text(
             raise _only_prompts(spec, field)
         rows = f": no row has anything in `{field}`" if start else ""
         raise InputError(f"{spec} is empty{rows}. Give text= a file or folder with some text in it.")
-    return Text(itertools.chain(usable, filter(is_usable, rest)), len(start) - len(usable))
+    return Text(itertools.chain(usable, filter(is_usable, rest)), len(start) - len(usable), _digest(usable))
 
 
 def read_documents(spec: str, encoding: str = "utf-8", field: str = "text") -> Iterator[Document]:
     return open_text(spec, encoding, field).documents
+
+
+def _digest(documents: list[Document]) -> str:
+    digest = hashlib.sha256()
+    for document in documents:
+        digest.update(ascii([document.prompt, document.text, document.chat and document.chat.messages]).encode())
+    return digest.hexdigest()
 
 
 def _documents(spec: str, encoding: str, field: str, prompts: bool) -> Iterator[Document]:

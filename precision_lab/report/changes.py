@@ -51,11 +51,13 @@ class Changes:
     def check_same_text(self) -> None:
         """An easier text would pass a gate whatever had become of the model."""
         old, new = (run.manifest.get("text") or {} for run in (self.old, self.new))
-        # Either is enough: the hash is of the tokens, so it moves with the tokenizer and the windows.
-        if old and new and all(old.get(key) != new.get(key) for key in ("name", "sha256")):
+        # The tokens move with the tokenizer and the windows. Where a run lacks the content's hash, its name must do.
+        content = "content_sha256" if "content_sha256" in old.keys() & new.keys() else "name"
+        if old and new and all(old.get(key) != new.get(key) for key in ("sha256", content)):
+            other = "that after it had changed" if old.get("name") == new.get("name") else new.get("name")
             raise InputError(
                 f"fail_on needs two runs on one text, but {self.old.path} read {old.get('name')} and {self.new.path} "
-                f"read {new.get('name')}. Name the runs' own folders, or make the baseline anew."
+                f"read {other}. Name the runs' own folders, or make the baseline anew."
             )
 
     @property

@@ -110,7 +110,7 @@ def _cut(
     chats = ChatReader(model, lambda: find_chat_template(source, now), tokenizer, length)
     documents = chats.read(text.documents, prompts=cut is cut_prompts, for_encoder=bool(shape.encoder_layers))
     windows = cut(documents, tokenizer, length, spec.max_tokens, shape.start_token)
-    counts = {"skipped_rows": text.skipped_rows} | chats.account()
+    counts = text.account() | chats.account()
     if (highest := max(window.text.max() for window in windows)) >= shape.vocabulary:
         raise InputError(
             f"{model}: its tokenizer gives token {highest}, but the model has {shape.vocabulary}. "

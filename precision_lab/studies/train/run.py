@@ -55,7 +55,7 @@ def from_scratch(
         held_out,
         backend=backend,
         rows=rows,
-        identity={"model": identity, "text": text | {"skipped_rows": read.skipped_rows}},
+        identity={"model": identity, "text": text | read.account()},
         export=exporter(raw, tokenizer),
     )
 
