@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from precision_lab.devices.instructions import VALUES_IN_CACHE
 from precision_lab.numerics.formats import Format
 
 COUNTS = ("overflow", "below_normal", "to_zero", "changed")
 
 _EXPONENT_BITS = np.uint64(0x7FF << 52)
-_IN_CACHE = 2**15
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -52,7 +52,9 @@ def _tallied(chunks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndar
     tallies: dict[np.dtype, np.ndarray] = {}
     for chunk in chunks:
         if chunk.itemsize > 2:
-            yield from ((chunk[start : start + _IN_CACHE], None) for start in range(0, len(chunk), _IN_CACHE))
+            yield from (
+                (chunk[start : start + VALUES_IN_CACHE], None) for start in range(0, len(chunk), VALUES_IN_CACHE)
+            )
         else:
             tally = np.bincount(chunk.view(f"u{chunk.itemsize}"), minlength=256**chunk.itemsize)
             tallies[chunk.dtype] = tallies.get(chunk.dtype, 0) + tally

@@ -7,6 +7,7 @@ from typing import Any
 
 import pydantic
 
+from precision_lab.data.sizes import WINDOW_TOKENS
 from precision_lab.devices.offline import prepare_tpu_compiler
 from precision_lab.errors import unknown
 from precision_lab.exits import Status
@@ -91,7 +92,6 @@ def doctor_verb(words: Sequence[str]) -> int:
 
     import jax
 
-    from precision_lab.data.windows import DEFAULT_LENGTH
     from precision_lab.devices.compiler import get_backend
     from precision_lab.devices.doctor import examine, examine_products
     from precision_lab.evaluation.plan import WEIGHTS_SHARE, plan_for
@@ -107,8 +107,8 @@ def doctor_verb(words: Sequence[str]) -> int:
     if backend.memory:
         say(f"Weights that are stored in up to {WEIGHTS_SHARE * backend.memory / 1e9:.3g} GB stay on the device.")
     if model:
-        say(f"The plan for three regimes and windows of {DEFAULT_LENGTH} tokens:")
-        plan = plan_for(model, DEFAULT_LENGTH, backend, regimes=3)
+        say(f"The plan for three regimes and windows of {WINDOW_TOKENS} tokens:")
+        plan = plan_for(model, WINDOW_TOKENS, backend, regimes=3)
         print_pairs({key: as_typed(value) for key, value in vars(plan).items()})
     return Status.DONE
 

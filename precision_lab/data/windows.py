@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 from tokenizers import Encoding, Tokenizer, processors
 
+from precision_lab.data.sizes import BATCH_TOKENS, WINDOW_TOKENS
 from precision_lab.data.texts import Document
 from precision_lab.errors import InputError
 
-DEFAULT_LENGTH = 512
-BATCH_TOKENS = 512
 NO_TARGET = -1
 # A batch that is wider than the first is padded to a multiple of the second, so that attention can cut it.
 LONG_WINDOW, QUERY_RUN = 1024, 128
@@ -89,7 +88,7 @@ def load_tokenizer(path: Path, model: str, *, for_encoder: bool = False) -> Toke
 def window_length(asked: int | None, limit: int) -> int:
     if asked is not None and asked > limit:
         raise InputError(f"seq_len={asked} is longer than the model allows. Use seq_len={limit} or less.")
-    return asked or min(DEFAULT_LENGTH, limit)
+    return asked or min(WINDOW_TOKENS, limit)
 
 
 def cut_windows(

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from precision_lab.data.windows import BATCH_TOKENS, Batch, Window, longest_source, make_batches
+from precision_lab.data.sizes import BATCH_TOKENS
+from precision_lab.data.windows import Batch, Window, longest_source, make_batches
 from precision_lab.devices.compiler import Backend
 from precision_lab.models.staged import Architecture, Stage, count_parameters, has_experts
 

@@ -14,11 +14,16 @@ def is_limit(x: Any) -> Any:
     return ((x <= -FP32.max / 2) & (x >= -FP32.max)) | (x == FP32.max)
 
 
+def limit_in(fmt: Format, limit: Any) -> Any:
+    """What stands in `fmt` for a `limit` of FP32, which is an array of any library."""
+    # A format with FP32's exponents lacks only the last few digits, and its own limits must stay as they are.
+    has_fp32s_range = fmt.exponent_bits >= FP32.exponent_bits
+    return limit.clip(-fmt.max, fmt.max) if has_fp32s_range else limit * (fmt.max / FP32.max)
+
+
 def with_limits_of(fmt: Format, x: Any) -> Any:
     """`x` as code that asks for `finfo(dtype)` would have it in `fmt`. Traced in FP32, it got FP32's limits."""
     if fmt.bits >= 32 or x.dtype == FP16.dtype or (fmt == BF16 and x.dtype == BF16.dtype):
         return x
     xp, wide = x.__array_namespace__(), x.astype(np.promote_types(x.dtype, np.float32))
-    # A format with FP32's exponents lacks only the last few digits, and its own limits must stay as they are.
-    own = xp.clip(wide, -fmt.max, fmt.max) if fmt.exponent_bits == FP32.exponent_bits else wide * (fmt.max / FP32.max)
-    return xp.where(is_limit(wide), own, wide)
+    return xp.where(is_limit(wide), limit_in(fmt, wide), wide)

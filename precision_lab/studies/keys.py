@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
+from precision_lab.data.sizes import WINDOW_TOKENS
 from precision_lab.errors import InputError
 from precision_lab.numerics.presets import abridge, get_regime, told_apart
 from precision_lab.numerics.regime import Regime
@@ -216,7 +217,7 @@ class TextKeys(Record):
 class TextConfig(TextKeys, StudyConfig):
     model: Location = Field(description="A Hugging Face name, name@revision, or a local folder")
     seq_len: Annotated[Count, Field(ge=2)] | None = Field(
-        None, description="Tokens in a window; by default 512, or the model's limit if that is less"
+        None, description=f"Tokens in a window; by default {WINDOW_TOKENS}, or the model's limit if that is less"
     )
     store_tokens: bool = Field(True, description="false keeps the text out of the stored tables")
 

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from precision_lab.errors import InputError
@@ -20,11 +21,11 @@ from precision_lab.models.pytorch.exporting import copy_of
 from precision_lab.models.pytorch.graph import Graph, Node
 from precision_lab.models.pytorch.invocation import Invocation
 from precision_lab.models.pytorch.roles import sites_of
-from precision_lab.models.pytorch.tensors import map_tensors, tensors_in
+from precision_lab.models.pytorch.tensors import dtype_of, map_tensors, tensors_in
 from precision_lab.numerics.conversion import IEEE
 from precision_lab.numerics.dtypes import is_float
-from precision_lab.numerics.formats import FP32, NATIVE, Format, wider
-from precision_lab.numerics.masks import is_limit
+from precision_lab.numerics.formats import FP32, NATIVE, Format, get_format, wider
+from precision_lab.numerics.masks import is_limit, limit_in
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import Site, fold_layers
 
@@ -175,7 +176,7 @@ class _Caster:
         cast = functools.partial(_cast, dtype, may_be_mask=name in _MAY_TAKE_MASKS)
         cast_args, cast_kwargs = map_tensors(cast, (args, kwargs))
         if name in _MAY_TAKE_MASKS:
-            cast_args = [_limit_of(dtype, x) if isinstance(x, float) and is_limit(x) else x for x in cast_args]
+            cast_args = [_fill_in(dtype, x) if isinstance(x, float) else x for x in cast_args]
         result = function(*cast_args, **cast_kwargs)
         if args and result is cast_args[0] and result is not args[0]:  # it worked in place, on a copy
             args[0].copy_(result)
@@ -193,11 +194,11 @@ def _cast(dtype: torch.dtype, x: torch.Tensor, *, may_be_mask: bool = False) -> 
     if not x.is_floating_point() or x.dtype == dtype:
         return x
     if may_be_mask and x.dtype == torch.float32 and dtype.itemsize < 4:
-        x = torch.where(is_limit(x), _limit_of(dtype, x), x)
+        x = torch.where(is_limit(x), limit_in(get_format(dtype_of(dtype)), x), x)
     elif may_be_mask and x.dtype == torch.float16:
         return x.to(dtype).masked_fill(x == torch.finfo(x.dtype).min, torch.finfo(dtype).min)
     return x.to(dtype)
 
 
-def _limit_of(dtype: torch.dtype, limit: Any) -> Any:
-    return limit / FP32.max * torch.finfo(dtype).max
+def _fill_in(dtype: torch.dtype, fill: float) -> float:
+    return float(limit_in(get_format(dtype_of(dtype)), np.float64(fill))) if is_limit(fill) else fill

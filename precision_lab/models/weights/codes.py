@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from precision_lab.devices.instructions import VALUES_IN_CACHE
 from precision_lab.errors import InputError
 from precision_lab.models.weights.tensors import FLOATS, Decoded, Tensor, Tensors, aligned_array
 from precision_lab.numerics.formats import FP32
-
-_IN_CACHE = 2**15
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,8 @@ def unpack(packed: np.ndarray, bits: int, levels: np.ndarray | None = None, *, h
     shifts = np.arange(0, 8, bits)[:: -1 if high_first else 1]
     by_byte = levels[(np.arange(256)[:, None] >> shifts) % 2**bits]
     flat, values = stream.ravel(), aligned_array((stream.size, len(shifts)), FP32.dtype)
-    for i in range(0, len(flat), _IN_CACHE):  # `take` widens its indices eightfold
-        by_byte.take(flat[i : i + _IN_CACHE], axis=0, out=values[i : i + _IN_CACHE], mode="clip")
+    for i in range(0, len(flat), VALUES_IN_CACHE):  # `take` widens its indices eightfold
+        by_byte.take(flat[i : i + VALUES_IN_CACHE], axis=0, out=values[i : i + VALUES_IN_CACHE], mode="clip")
     return values.reshape(*stream.shape[:-1], -1)
 
 
@@ -105,7 +104,7 @@ def rescale(values: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None, gr
         runs *= scales[..., None]
         return runs.reshape(values.shape)
     entries = np.arange(values.shape[-1]) // groups if isinstance(groups, int) else groups
-    step = max(1, _IN_CACHE // math.prod(values.shape[1:]))
+    step = max(1, VALUES_IN_CACHE // math.prod(values.shape[1:]))
     for rows in (slice(i, i + step) for i in range(0, len(values), step)):
         if zeros is not None:
             values[rows] -= zeros[rows].take(entries, axis=-1)

@@ -3,6 +3,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from precision_lab.analysis.budgets import LOSS_SCALES, MAX_LOST
+from precision_lab.data.sizes import BATCH_TOKENS
 from precision_lab.numerics.formats import BF16, FP16, FP32
 from precision_lab.numerics.rules import AnyFormat
 from precision_lab.records import Count, refuse_grouped_power
@@ -13,7 +14,7 @@ Scale = Annotated[float, Field(ge=FP32.smallest_normal, le=FP32.max), BeforeVali
 
 class Config(ModelOnTextConfig, SpreadConfig):
     batch_tokens: Count = Field(
-        512, description="Tokens in one backward pass, or else one window. mesh.data splits its windows"
+        BATCH_TOKENS, description="Tokens in one backward pass, or else one window. mesh.data splits its windows"
     )
     formats: Annotated[ListOf[AnyFormat], Distinct] = Field(
         (FP16, BF16), description="The formats for which underflow is predicted from the FP32 gradients"
