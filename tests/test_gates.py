@@ -147,16 +147,18 @@ def test_a_gate_is_not_passed_by_measuring_less_or_by_failing(run, cli, tmp_path
     assert cli("diff", run.path, "new")[0] == 2
 
 
-def test_a_gate_is_not_passed_on_another_text(cli, tmp_path):
+@pytest.mark.parametrize("key", ["text", "verify_text"])
+def test_a_gate_is_not_passed_on_another_text(cli, tmp_path, key):
     def on(name, sha256):
         run = stored(tmp_path, summary=[{"regime": "bf16", "kl_mean": 0.1}])
         text = {"name": name, "sha256": sha256, "tokens": 9}
-        (run.path / MANIFEST).write_text(json.dumps(run.manifest | {"text": text}))
+        (run.path / MANIFEST).write_text(json.dumps(run.manifest | {key: text}))
         return run.path
 
     old, renamed, other = on("a.txt", "1"), on("b.txt", "1"), on("b.txt", "2")
     status, printed = cli("diff", old, other, "fail_on=worse")
     assert status == 2 and "two runs on one text" in printed
+    assert "texts differ" in cli("diff", old, other)[1]
     assert cli("diff", old, other)[0] == cli("diff", old, renamed, "fail_on=worse")[0] == 0
     assert cli("diff", renamed, other, "fail_on=worse")[0] == 0  # runs that recorded no content
 

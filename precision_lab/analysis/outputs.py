@@ -12,7 +12,7 @@ from precision_lab.analysis.logits import row_divergences
 from precision_lab.analysis.ranking import nan_as_worst
 from precision_lab.errors import InputError, unknown
 from precision_lab.numerics.formats import FP32
-from precision_lab.numerics.masks import MASK_BELOW, is_limit
+from precision_lab.numerics.masks import LIMIT_BELOW, MASK_BELOW, is_limit
 
 # By dotted path: float64, complex128, integers or booleans. A lone array has the path "".
 Outputs = Mapping[str, np.ndarray]
@@ -143,7 +143,7 @@ def _relative_errors(floats: Mapping[str, Any], vanishing: Collection[str]) -> d
 
 
 def _divergence(reference: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
-    masked = _are_masked(reference, logits) | ((reference <= -FP32.max / 2) & (logits <= MASK_BELOW))
+    masked = _are_masked(reference, logits) | ((reference <= LIMIT_BELOW) & (logits <= MASK_BELOW))
     reference, logits = (np.where(masked, -1e30, x).reshape(-1, x.shape[-1]) for x in (reference, logits))
     kl = row_divergences(reference, logits)
     return {

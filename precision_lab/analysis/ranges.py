@@ -20,6 +20,7 @@ from precision_lab.transforms.probes import INPUT, Node, Trace
 
 FATAL, ZEROES, CLIPS, HARMLESS = "fatal", "zeroes", "clips", "harmless"
 FAULTS = (FATAL, ZEROES, CLIPS)
+_LOST = {False: "an operand overflows as it is cast", True: "the cast makes a finite mask infinite"}  # by: is a mask
 
 # Given infinity, these answer what they would have for the true value. So do comparisons.
 _SATURATING = {"tanh", "logistic", "erf", "erfc", "sign", "eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
@@ -111,19 +112,17 @@ class _Evidence:
         if not begins:
             return "", []
         fate, reached = _fate(i, self._nodes, self._readers, self._bad)
-        notes = ["the cast makes a finite mask infinite"] if self._masks[lost].any() else []
+        notes = [_LOST[is_mask] for is_mask in sorted(set(self._masks[lost].tolist()))]
         if fate == FATAL and self._is_mask(i) and self._is_hidden(reached):
             return "", [*notes, "another overflow hides what becomes of the mask"]
         fate = CLIPS if fate == HARMLESS and self._is_premature[i] else fate
         if fate == HARMLESS:
             self.matters[reached] = False
             self._excused.update(reached)
-        if notes:
-            return fate, notes
-        if self._masks[i] and fate == HARMLESS:
+        if self._masks[i] and fate == HARMLESS and not self._masks[lost].any():
             return "", []
         if lost:
-            return fate, ["an operand overflows as it is cast"]
+            return fate, notes
         is_invalid = node.format and self.peaks[i] <= node.format.max and self.own_peaks[i] != np.inf
         return fate, ["no overflow: an invalid operation, such as 0/0"] if is_invalid else []
 
@@ -138,12 +137,14 @@ class _Evidence:
         return max(casts, key=lambda cast: self.peaks[cast[1]].max(initial=0) / cast[0].max)
 
     def _is_mask(self, i: int) -> bool:
-        """Whether an overflow that begins here is that of a mask, which is cast or added to another."""
-        return bool(self._masks[self._lost(i)].any() or (self._masks[i] and np.isfinite(self._run.ranges[i, 1])))
+        """Whether an overflow that begins here is that of masks alone, which are cast or added together."""
+        lost = self._lost(i)
+        return bool(self._masks[lost].all() if lost else self._masks[i] and np.isfinite(self._run.ranges[i, 1]))
 
     def _is_hidden(self, reached: list[int]) -> bool:
         """A mask's −inf seems fatal wherever it meets another's NaN. It is known to be only by a NaN of its own."""
-        return bool(self._spoilt) and not np.isnan(self._run.ranges[list(set(reached) - self._spoilt)]).any()
+        own = [i for i in reached if i not in self._spoilt]
+        return len(own) < len(reached) and not np.isnan(self._run.ranges[own]).any()
 
     @functools.cached_property
     def _spoilt(self) -> set[int]:
@@ -153,10 +154,14 @@ class _Evidence:
             fates = (_fate(i, self._nodes, self._readers, self._bad) for i in starts)
             return {i for fate, reached in fates if fate == FATAL for i in reached}
 
-        nodes = list(enumerate(self._nodes))
-        spoilt = reached_from(i for i, _ in nodes if self.begins_overflow(i) and not self._is_mask(i))
-        # They come round to the start of a loop's body, too.
-        return spoilt and spoilt | reached_from(i for i, node in nodes if node.primitive == INPUT and node.enclosure)
+        nodes = self._nodes
+        starts = [i for i in range(len(nodes)) if self.begins_overflow(i) and not self._is_mask(i)]
+        if not (spoilt := reached_from(starts)):
+            return spoilt
+        # No edge shows what a loop carries, so they may enter the loop that they begin in, and any after it.
+        outside = max((i for i in range(min(spoilt) + 1) if not nodes[i].enclosure), default=0)
+        carried = (i for i in range(outside, len(nodes)) if nodes[i].primitive == INPUT and nodes[i].enclosure)
+        return spoilt | reached_from(carried)
 
     def _lost(self, i: int) -> list[int]:
         """The operands that overflow as they are cast."""

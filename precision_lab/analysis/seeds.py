@@ -14,6 +14,11 @@ from precision_lab.analysis.intervals import UPPER_QUANTILE
 _RESOLUTION = 4 * np.finfo(np.float32).eps  # of a loss computed in FP32, as a share of it
 
 
+def has_finite_loss(trials: pd.DataFrame) -> pd.Series:
+    """On the held-out data, both in the trial's own regime and in FP32."""
+    return trials.filter(["eval_loss", "eval_loss_fp32"]).abs().lt(np.inf).all(axis="columns")
+
+
 def compare_seeds(summary: pd.DataFrame, tolerance: float = LOSS_TOLERANCE) -> pd.DataFrame:
     """A row for each regime, from the trials that finished with a finite loss. Figures are in the loss's own unit.
 
@@ -25,8 +30,7 @@ def compare_seeds(summary: pd.DataFrame, tolerance: float = LOSS_TOLERANCE) -> p
     The `verdict` is `worse` or `better` where the interval excludes zero, and otherwise `within` where
     the difference is negligible. `unknown` says that the seeds are too few to show either.
     """
-    is_finite = np.isfinite(summary.filter(["eval_loss", "eval_loss_fp32"])).all(axis="columns")
-    finished = summary[(summary.status == "finished") & is_finite]
+    finished = summary[(summary.status == "finished") & has_finite_loss(summary)]
     losses = finished.pivot(index="seed", columns="regime", values="eval_loss_fp32")
     losses = losses.reindex(columns=summary.regime.unique()).astype(float)
     differences, size = losses.sub(losses.fp32, axis="index"), abs(losses.fp32.mean())

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import logging
 import math
 from collections.abc import Iterator
@@ -88,7 +89,8 @@ def read_documents(spec: str, encoding: str = "utf-8", field: str = "text") -> I
 def _digest(documents: list[Document]) -> str:
     digest = hashlib.sha256()
     for document in documents:
-        digest.update(ascii([document.prompt, document.text, document.chat and document.chat.messages]).encode())
+        chat = document.chat and [document.chat.messages, document.chat.given, document.chat.variables]
+        digest.update(json.dumps([document.prompt, document.text, chat], sort_keys=True, default=str).encode())
     return digest.hexdigest()
 
 

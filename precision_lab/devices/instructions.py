@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-VALUES_IN_CACHE = 2**15  # NumPy works fastest on pieces that stay in a core's cache
+VALUES_IN_CACHE = 2**15  # of 8 bytes each. NumPy works fastest on pieces that stay in a core's cache
 
 _BF16_PRODUCTS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
 

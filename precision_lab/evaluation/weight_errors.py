@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from precision_lab.devices.instructions import VALUES_IN_CACHE
 from precision_lab.models.staged import Architecture, StagedModel, Weight
 
-_VALUES_AT_ONCE = 2**16  # which stay in a core's cache
+_VALUES_AT_ONCE = 2 * VALUES_IN_CACHE  # of float32
 
 
 def twins(original: Architecture, other: Architecture) -> Iterator[tuple[Weight, Weight]]:

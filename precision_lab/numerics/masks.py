@@ -7,11 +7,12 @@ import numpy as np
 from precision_lab.numerics.formats import BF16, FP16, FP32, Format
 
 MASK_BELOW = -9000.0  # the mildest mask in use is −10,000
+LIMIT_BELOW = -FP32.max / 2  # libraries take up to half of `finfo.min` for a margin
 
 
 def is_limit(x: Any) -> Any:
-    """Where `x` is FP32's `finfo.min`, at least half of it, as libraries take for a margin, or `finfo.max`."""
-    return ((x <= -FP32.max / 2) & (x >= -FP32.max)) | (x == FP32.max)
+    """Where `x` is FP32's `finfo.min`, with or without a margin, or its `finfo.max`."""
+    return ((x <= LIMIT_BELOW) & (x >= -FP32.max)) | (x == FP32.max)
 
 
 def limit_in(fmt: Format, limit: Any) -> Any:

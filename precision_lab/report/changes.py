@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.errors import InputError
-from precision_lab.report.differences import cautions, differences
+from precision_lab.report.differences import TEXTS, cautions, differences
 from precision_lab.report.numbers import scientific
 from precision_lab.runs.results import Run
 from precision_lab.runs.verdicts import SEVERITY, headline_table
@@ -50,15 +50,16 @@ class Changes:
 
     def check_same_text(self) -> None:
         """An easier text would pass a gate whatever had become of the model."""
-        old, new = (run.manifest.get("text") or {} for run in (self.old, self.new))
-        # The tokens move with the tokenizer and the windows. Where a run lacks the content's hash, its name must do.
-        content = "content_sha256" if "content_sha256" in old.keys() & new.keys() else "name"
-        if old and new and all(old.get(key) != new.get(key) for key in ("sha256", content)):
-            other = "that after it had changed" if old.get("name") == new.get("name") else new.get("name")
-            raise InputError(
-                f"fail_on needs two runs on one text, but {self.old.path} read {old.get('name')} and {self.new.path} "
-                f"read {other}. Name the runs' own folders, or make the baseline anew."
-            )
+        for key in TEXTS:
+            old, new = (run.manifest.get(key) or {} for run in (self.old, self.new))
+            # The tokens move with the tokenizer and the windows. Without the content's hash, the name must do.
+            content = "content_sha256" if "content_sha256" in old.keys() & new.keys() else "name"
+            if old and new and all(old.get(each) != new.get(each) for each in ("sha256", content)):
+                other = "that after it had changed" if old.get("name") == new.get("name") else new.get("name")
+                raise InputError(
+                    f"fail_on needs two runs on one text, but {self.old.path} read {old.get('name')} and "
+                    f"{self.new.path} read {other}. Name the runs' own folders, or make the baseline anew."
+                )
 
     @property
     def has_changed(self) -> bool:

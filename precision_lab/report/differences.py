@@ -1,6 +1,7 @@
 """What a reader must be told before trusting a run, or setting it against another."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 
 from precision_lab.errors import InputError
@@ -9,8 +10,10 @@ from precision_lab.runs.results import Run
 from precision_lab.runs.store import CONFIG
 from precision_lab.yaml_files import read_mapping
 
+TEXTS = {"text": "The texts", "verify_text": "The unseen texts"}  # by their keys in a manifest
+
 # These are compared by what they stand for, or change no result.
-_COMPARED_ELSEWHERE = {"experiment", "study", "model", "text", "regimes", "out", "platform", "strict", "store_tokens"}
+_COMPARED_ELSEWHERE = {"experiment", "study", "model", *TEXTS, "regimes", "out", "platform", "strict", "store_tokens"}
 _COMPARED_ELSEWHERE |= {"device_memory", "three_pass", "native_fp8"}  # which go with the device
 
 
@@ -47,7 +50,7 @@ def differences(runs: Mapping[str, Run]) -> list[str]:
         *_varying("The studies differ", each(lambda manifest: manifest.get("study"))),
         *_models(each(lambda manifest: manifest.get("model"))),
         *_by_key("The candidate {} differs in its fingerprint", each(_candidates)),
-        *_texts(each(lambda manifest: manifest.get("text"))),
+        *(sentence for key in TEXTS for sentence in _texts(TEXTS[key], each(methodcaller("get", key)))),
         *_regimes(each(lambda manifest: manifest.get("regimes") or None)),
         *_by_key("{} is run differently", each(lambda manifest: manifest.get("execution"))),
         *_varying("FP32's products differ", each(_fp32_products)),
@@ -77,7 +80,7 @@ def _models(models: Mapping[str, Mapping[str, Any]]) -> list[str]:
     return []
 
 
-def _texts(texts: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def _texts(subject: str, texts: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """By their tokens, since one name can stand for two texts, and two names for one."""
     if len({text.get("sha256", text.get("name")) for text in texts.values()}) < 2:
         return []
@@ -86,8 +89,8 @@ def _texts(texts: Mapping[str, Mapping[str, Any]]) -> list[str]:
         for letter, text in texts.items()
     }
     if len({text.get("name") for text in texts.values()}) == 1:
-        return _varying("The texts differ as the models read them, by content, tokenizer or windows", spelt)
-    return _varying("The texts differ", spelt)
+        return _varying(f"{subject} differ as the models read them, by content, tokenizer or windows", spelt)
+    return _varying(f"{subject} differ", spelt)
 
 
 def _regimes(regimes: Mapping[str, list[dict[str, Any]]]) -> list[str]:

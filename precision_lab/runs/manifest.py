@@ -59,6 +59,7 @@ class Manifest(_Part):
     device: _Device = _Device()
     model: _Model = _Model()
     text: _Text = _Text()
+    verify_text: _Text = _Text()
     display: _Display = _Display(title=None, index=[], columns=[], data=[])
     sweep: dict[str, Any] = {}
     versions: dict[str, Any] = {}

@@ -11,7 +11,7 @@ import precision_lab as pl
 from precision_lab.data.chats import Chat
 from precision_lab.data.prompts import cut_prompts
 from precision_lab.data.templates import ChatTemplate
-from precision_lab.data.texts import read_documents
+from precision_lab.data.texts import open_text, read_documents
 from precision_lab.data.turns import Rendering
 from precision_lab.data.windows import NO_TARGET, count_predicted, make_batches
 from precision_lab.models.chat_template import find_chat_template
@@ -92,6 +92,17 @@ CALLS = [SHARED[0], {"from": "function_call", "value": json.dumps(call(day=1)["f
 def test_the_forms_of_a_row(row, messages, scored, tmp_path):
     (chat,) = chats_in(save_rows(tmp_path / "a.jsonl", [row]))
     assert (list(chat.messages), chat.replies, list(chat.prompt)) == (messages, scored, messages[:-1])
+
+
+def test_the_hash_of_a_conversation_is_of_all_that_the_template_is_told(tmp_path):
+    def digest(**row):
+        (tmp_path / "chat.jsonl").write_text(json.dumps(row))
+        return open_text(str(tmp_path / "chat.jsonl")).content_sha256
+
+    turns = [{"role": role, "content": "Yes."} for role in ("user", "assistant") * 2]
+    others = digest(messages=turns, tools=[{"a": 1, "b": 2}]), digest(prompt=turns[:3], completion=turns[3:])
+    assert len({digest(messages=turns), *others}) == 3
+    assert digest(messages=turns, tools=[{"b": 2, "a": 1}]) == others[0]
 
 
 def test_a_text_stays_a_text_beside_messages(tmp_path):

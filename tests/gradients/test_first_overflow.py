@@ -124,6 +124,21 @@ def test_a_mask_that_empties_a_row_is_fatal_beside_another_overflow():
     assert table.attrs["first_scope"] == "mask"
 
 
+def emptying_a_row_in_a_loop(x):
+    mask = jnp.where(x * ~KEEP > 0, 0, -1e9)
+    return jax.lax.scan(lambda h, _: (jax.nn.softmax(h + mask), None), x, length=2)[0]
+
+
+@pytest.mark.parametrize("fn", [emptying_a_row_in_a_loop, lambda x: jnp.where(KEEP, jnp.float32(X * 1e3), -1e9)])
+def test_an_overflow_that_a_mask_never_meets_hides_nothing(fn):
+    def both(params, x):
+        return within("mask", fn, x), planted(params, x)
+
+    for weight in (1, 1e3):  # without the other overflow, and with it
+        table = pl.audit(both, {"w": np.full((2, 2), weight, np.float32)}, X, logits=False)
+        assert table.scope[table.overflow == "fatal"].tolist() == ["mask", "planted"][: 1 + (weight > 1)]
+
+
 @pytest.mark.parametrize("fn", LOSSES)
 def test_an_overflow_in_fp32_is_not_taken_for_a_mask(fn):
     assert first_overflow(fn, "fp32", weight=1e37) == ("planted", "forward")

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import gguf
 import numpy as np
 
+from precision_lab.devices.instructions import VALUES_IN_CACHE
 from precision_lab.models.weights.tensors import Decoded, Tensor, aligned_array
 
-_RUN = 2**17  # values that are decoded at a time, so that the temporaries stay in the processor's cache
+_RUN = 4 * VALUES_IN_CACHE  # values that are decoded at a time, whose temporaries are narrow
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from precision_lab.numerics.formats import BF16, E4M3, E5M2, FP16, FP32, FP64
 
 # What a model can be run from as it stands, and what can be read at all.
 DTYPES = {"F32": FP32.dtype, "F16": FP16.dtype, "BF16": BF16.dtype}
+UNQUANTISED = ("F64", *DTYPES)
 FLOATS = DTYPES | {
     "F64": FP64.dtype,
     "F8_E4M3": E4M3.dtype,

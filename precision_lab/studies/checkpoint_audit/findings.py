@@ -4,7 +4,7 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.ranking import worst
-from precision_lab.models.weights.tensors import DTYPES
+from precision_lab.models.weights.tensors import UNQUANTISED
 from precision_lab.numerics.formats import BY_NAME, get_format
 from precision_lab.report.tables import Cells, by_column
 
@@ -36,7 +36,7 @@ def notes(headers: pd.DataFrame, raw_config: Mapping[str, Any]) -> list[str]:
     if not weights.elements.sum():
         return _left_out(headers)
     sentences = [_stored(weights, raw_config), *_left_out(headers)]
-    if len(quantized := weights[~weights.dtype.isin(["F64", *DTYPES])]):
+    if len(quantized := weights[~weights.dtype.isin(UNQUANTISED)]):
         bits = 8 * quantized.stored_bytes.sum() / max(quantized.elements.sum(), 1)
         sentences.append(f"Quantised weights are counted with their scales applied, and take {bits:.3g} bits each.")
     return [*sentences, "Weights that fit a format say nothing of the activations, which are often far larger."]
@@ -75,7 +75,7 @@ def _stored(weights: pd.DataFrame, raw_config: Mapping[str, Any]) -> str:
     claimed = str(raw_config.get("dtype") or raw_config.get("torch_dtype"))
     if (
         claimed in BY_NAME
-        and by_dtype.index[0] in ("F64", *DTYPES)
+        and by_dtype.index[0] in UNQUANTISED
         and BY_NAME[claimed] != BY_NAME.get(str(by_dtype.index[0]).lower())
     ):
         sentence += f" Its config.json says {claimed}."

@@ -8,14 +8,14 @@ import pandas as pd
 
 from precision_lab.analysis.ranking import worst
 from precision_lab.models.staged import count_parameters, weights_of
-from precision_lab.models.weights.tensors import DTYPES
+from precision_lab.models.weights.tensors import UNQUANTISED
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import count_weights
 from precision_lab.report.numbers import percent, scientific
 from precision_lab.studies.base import Outcome
 from precision_lab.studies.candidates import Opened
 from precision_lab.studies.inputs import Inputs
-from precision_lab.studies.kl_vs_fp32.findings import display
+from precision_lab.studies.kl_vs_fp32.findings import display, judged_rows
 
 
 def with_candidates(
@@ -31,7 +31,7 @@ def with_candidates(
     summary = outcome.tables["summary"].assign(bits_per_weight=bits)
     tensors = pd.concat([candidate.tensors(inputs.pretrained) for candidate in candidates], ignore_index=True)
     remarks = [sentence for candidate in candidates for sentence in candidate.remarks()]
-    judged = (~summary.regime.isin(["fp32", "fp64"])).sum()
+    judged = len(judged_rows(summary))
     verdicts, causes = outcome.findings[:judged], outcome.findings[judged:]
     return dataclasses.replace(
         outcome,
@@ -46,7 +46,7 @@ def with_candidates(
 
 def about_quantised_model(identity: Mapping[str, Any]) -> list[str]:
     """A sentence, if the reference itself is quantised."""
-    if not (narrow := [dtype for dtype in identity["stored_dtypes"] if dtype not in DTYPES]):
+    if not (narrow := [dtype for dtype in identity["stored_dtypes"] if dtype not in UNQUANTISED]):
         return []
     return [
         f"The model is stored in {', '.join(narrow)}, so fp32 is its decoded weights, with no quantised activations or "

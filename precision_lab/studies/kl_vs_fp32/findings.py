@@ -17,16 +17,19 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
     return by_column({row.regime: column(row) for row in summary.itertuples()})
 
 
+def judged_rows(summary: pd.DataFrame) -> list[Any]:
+    """The rows whose verdicts open the findings. An FP32 that is not finite leaves the others with no reference."""
+    reference, *rows = summary.itertuples()
+    return [reference] if reference.nonfinite_positions else [row for row in rows if row.regime != "fp64"]
+
+
 def findings(summary: pd.DataFrame, layers: pd.DataFrame, budget: float) -> list[str]:
     reference, *rows = summary.itertuples()
+    verdicts = [_verdict(row, layers, budget) for row in judged_rows(summary)]
     if reference.nonfinite_positions:
-        return [f"{_verdict(reference, layers, budget)} With no reference there, the fault is in the checkpoint."]
+        return [f"{verdicts[0]} With no reference there, the fault is in the checkpoint."]
     causes = [_growth(row, layers) for row in rows if row.kl_mean > budget]
-    return [
-        *(_verdict(row, layers, budget) for row in rows if row.regime != "fp64"),
-        *_closeness(summary.set_index("regime")),
-        *filter(None, causes),
-    ]
+    return [*verdicts, *_closeness(summary.set_index("regime")), *filter(None, causes)]
 
 
 def next_steps(summary: pd.DataFrame, config: ComparisonConfig) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.budgets import PATIENCE
+from precision_lab.analysis.seeds import has_finite_loss
 from precision_lab.analysis.underflow import lost_by_scope
 from precision_lab.numerics.formats import FP16
 from precision_lab.numerics.regime import Regime
@@ -159,7 +160,7 @@ def _failures(trials: pd.DataFrame) -> list[str]:
     for _, rows in trials.fillna({"overflow_scope": "", "overflow_phase": ""}).groupby(["status", "overflow_scope"]):
         first: Any = next(rows.itertuples())
         if first.status == "finished":
-            if len(broken := rows.seed[~rows[["eval_loss", "eval_loss_fp32"]].abs().lt(math.inf).all(axis="columns")]):
+            if len(broken := rows.seed[~has_finite_loss(rows)]):
                 where = _WHERE.get(first.overflow_phase, "").format(first.overflow_scope)
                 sentence = f"{first.regime} has no finite held-out loss ({_listed('seed', broken)})."
                 sentences.append(f"{sentence} {where}".strip())
