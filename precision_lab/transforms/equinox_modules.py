@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from precision_lab.numerics.sites import Site, join_scopes
-from precision_lab.transforms.markers import scope, scope_from_root, with_implied_role
+from precision_lab.numerics.sites import join_scopes
+from precision_lab.transforms.markers import role_of_layer, scope, scope_from_root
 
 
 def is_equinox(node: Any) -> bool:
@@ -51,10 +51,9 @@ def in_layer_scopes(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _scoping_calls(cls: Any, paths: dict[tuple[Any, ...], str]) -> Iterator[None]:
     """A subclass would do without patching, but is another pytree, which `eqx.combine` could not join to the rest."""
     own, call = vars(cls).get("__call__"), cls.__call__
-    role = next(iter(with_implied_role(Site(cls.__name__)).roles), None)
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        path = paths.get(_identity(self))
+        path, role = paths.get(_identity(self)), role_of_layer(self, (layer for _, layer in _layers(self)))
         with scope() if path is None else scope_from_root(path), scope(role=role):
             return call(self, *args, **kwargs)
 

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import precision_lab as pl
 
@@ -65,3 +66,28 @@ def test_a_step_with_dropout_and_a_loss_scale_is_that_of_filter_jit():
     ours, theirs = pl.jit(step)(*args), eqx.filter_jit(step)(*args)
     assert (ours.dropout.p, ours.dropout.inference, ours.mlp.activation) == (0.25, False, jax.nn.relu)
     assert eqx.tree_equal(ours, theirs, rtol=1e-6) and not eqx.tree_equal(ours, args[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("base", "linear"),
+    [(eqx.Module, lambda: eqx.nn.Linear(4, 4, key=KEY)), (nnx.Module, lambda: nnx.Linear(4, 4, rngs=nnx.Rngs(0)))],
+    ids=["Equinox", "NNX"],
+)
+def test_a_class_gives_its_role_to_a_layer_and_not_to_a_wrapper(base, linear):
+    class RMSNorm(base):
+        def __call__(self, x):
+            return x * jax.lax.rsqrt((x * x).mean())
+
+    class PreNorm(base):
+        first: RMSNorm
+        then: base
+
+        def __init__(self, then):
+            self.first, self.then = RMSNorm(), then
+
+        def __call__(self, x):
+            return self.then(self.first(x))
+
+    table = pl.explain(PreNorm(PreNorm(linear())), X[0], regime="bf16").query("reason != 'constant'")
+    formats = table.groupby("scope").format.agg(set).to_dict()
+    assert formats == {"first": {"fp32"}, "then.first": {"fp32"}, "then.then": {"bf16"}}
