@@ -22,9 +22,14 @@ def limit_in(fmt: Format, limit: Any) -> Any:
     return limit.clip(-fmt.max, fmt.max) if has_fp32s_range else limit * (fmt.max / FP32.max)
 
 
+def has_limits_to_move(dtype: Any, fmt: Format) -> bool:
+    """Whether values of `dtype` can hold a limit of FP32 that is not yet `fmt`'s. Those of BF16 can."""
+    return fmt.bits < 32 and dtype != FP16.dtype and not (fmt == BF16 and dtype == BF16.dtype)
+
+
 def with_limits_of(fmt: Format, x: Any) -> Any:
     """`x` as code that asks for `finfo(dtype)` would have it in `fmt`. Traced in FP32, it got FP32's limits."""
-    if fmt.bits >= 32 or x.dtype == FP16.dtype or (fmt == BF16 and x.dtype == BF16.dtype):
+    if not has_limits_to_move(x.dtype, fmt):
         return x
     xp, wide = x.__array_namespace__(), x.astype(np.promote_types(x.dtype, np.float32))
     return xp.where(is_limit(wide), limit_in(fmt, wide), wide)

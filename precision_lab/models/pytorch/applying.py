@@ -25,7 +25,7 @@ from precision_lab.models.pytorch.tensors import dtype_of, map_tensors, tensors_
 from precision_lab.numerics.conversion import IEEE
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.formats import FP32, NATIVE, Format, get_format, wider
-from precision_lab.numerics.masks import is_limit, limit_in
+from precision_lab.numerics.masks import has_limits_to_move, is_limit, limit_in
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import Site, fold_layers
 
@@ -193,8 +193,9 @@ def _cast(dtype: torch.dtype, x: torch.Tensor, *, may_be_mask: bool = False) -> 
     """A mask that was filled with the limit of one dtype gets that of the other."""
     if not x.is_floating_point() or x.dtype == dtype:
         return x
-    if may_be_mask and x.dtype == torch.float32 and dtype.itemsize < 4:
-        x = torch.where(is_limit(x), limit_in(get_format(dtype_of(dtype)), x), x)
+    if may_be_mask and has_limits_to_move(dtype_of(x.dtype), fmt := get_format(dtype_of(dtype))):
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        x = torch.where(is_limit(wide), limit_in(fmt, wide), wide)
     elif may_be_mask and x.dtype == torch.float16:
         return x.to(dtype).masked_fill(x == torch.finfo(x.dtype).min, torch.finfo(dtype).min)
     return x.to(dtype)

@@ -19,6 +19,7 @@ from precision_lab.models.pytorch.refusals import first_line, not_exported
 from precision_lab.models.pytorch.regions import keep_regions, refusing_absent_devices
 from precision_lab.models.pytorch.roles import with_roles
 from precision_lab.models.pytorch.tensors import as_plain, dtype_of, map_tensors, spec_of, tensors_in
+from precision_lab.transforms.markers import roles_by_name
 
 _PLACEMENT = ("device", "layout", "memory_format", "pin_memory", "non_blocking")
 
@@ -63,7 +64,7 @@ def export(
     leaves = {path: leaf for path, leaf in module.named_modules(remove_duplicate=False) if not any(leaf.children())}
     classes = {path: [cls.__name__ for cls in type(leaf).__mro__] for path, leaf in leaves.items()}
     head = getattr(module, "get_output_embeddings", lambda: None)()
-    heads = [path for path, leaf in leaves.items() if leaf is head or re.fullmatch(r"(.*\.)?(lm_)?head", path)]
+    heads = [path for path, leaf in leaves.items() if leaf is head or "head" in roles_by_name(path)]
     return with_roles(_graph_of(program, flat), classes, heads)
 
 

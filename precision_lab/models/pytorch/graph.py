@@ -11,6 +11,7 @@ import numpy as np
 
 from precision_lab.errors import InputError
 from precision_lab.models.pytorch.aten import Operation, Unsupported, operation_for
+from precision_lab.models.pytorch.aten.table import PRODUCT
 from precision_lab.numerics.dtypes import is_narrow_float
 from precision_lab.transforms.markers import own_kernel, scope
 
@@ -56,6 +57,11 @@ class Node:
     @property
     def is_product(self) -> bool:
         return any("matmul" in roles for roles in self.operation.steps)
+
+    @property
+    def is_bare_product(self) -> bool:
+        """Whether it multiplies its last two operands, and does not say that either is a weight."""
+        return self.operation.steps == PRODUCT and not self.operation.role
 
     @property
     def place(self) -> str:

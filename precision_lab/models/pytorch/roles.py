@@ -97,8 +97,8 @@ def _scores(flow: _Flow) -> Iterator[str]:
             return node.scope == scope and not node.is_product
 
         before = [node for node in upstream(flow.nodes, softmax.reads, leads_on) if node.scope == softmax.scope]
-        products = sum(flow.bit[node.name] for node in before if node.kind in ("matmul", "bmm", "baddbmm"))
-        arithmetic = [node for node in before if node.kind in ("matmul", "bmm", "baddbmm", "mul", "div", "add")]
+        products = sum(flow.bit[node.name] for node in before if node.is_bare_product)
+        arithmetic = [node for node in before if node.is_bare_product or node.kind in ("mul", "div", "add")]
         yield from (node.name for node in arithmetic if flow.sources[node.name] & products)
 
 

@@ -97,6 +97,18 @@ def test_the_products_of_experts_are_products(torch, tmp_path):
     torch.testing.assert_close(fixed(**inputs).logits, model(**inputs).logits, atol=0.1, rtol=0)
 
 
+@pytest.mark.parametrize("given", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("base", ["fp16", "bf16"])
+def test_a_mask_that_fills_a_row_with_its_limit_stays_finite(torch, given, base):
+    class Masked(torch.nn.Module):
+        def forward(self, x, mask):
+            return torch.softmax(x * 2 + mask, -1)
+
+    dtype = getattr(torch, given)
+    x, mask = torch.ones(1, 4), torch.full((1, 4), torch.finfo(dtype).min, dtype=dtype)
+    assert torch.equal(pl.apply_to_torch(Masked(), base, x, mask)(x, mask).float(), Masked()(x, mask))
+
+
 def test_a_recurrent_layer_takes_fp32_input(torch):
     model, x = torch.nn.LSTM(4, 4), torch.randn(5, 2, 4)
     expected, _ = copy.deepcopy(model).bfloat16()(x.bfloat16())

@@ -64,6 +64,21 @@ def test_scopes_are_module_paths_with_the_roles_of_the_flax_families(modules):
     assert set(table.format[table.scope.str.endswith("rotary_emb")]) == {"fp32"}
 
 
+@pytest.mark.parametrize("product", ["matmul", "mm"])
+def test_scores_are_known_however_their_product_is_spelt(torch, modules, product):
+    model = modules.Step(lambda x: torch.softmax(getattr(torch, product)(x, x.T) / 2, -1))
+    table = pl.explain(model, torch.ones(4, 8), regime="bf16")
+    assert "scores" in table.roles[table.op == "dot_general"].item()
+
+
+@pytest.mark.parametrize("name", ["head", "Head", "LM_head"])
+def test_a_head_is_known_in_any_letter_case(torch, name):
+    model = torch.nn.Sequential()
+    model.add_module(name, torch.nn.Linear(8, 8))
+    table = pl.explain(model, torch.ones(2, 8), regime="bf16")
+    assert table.roles[table.op == "dot_general"].item() == "head linear matmul"
+
+
 def test_fused_presets_round_where_pytorch_does(torch, modules):
     """Two kernels in one module stay two, a scalar stays in FP32, and a sum is rounded."""
     functional, x = torch.nn.functional, torch.randn(64, 16).half()

@@ -16,8 +16,9 @@ def with_language_roles(nodes: Sequence[Node], of_tokens: Collection[str], of_we
     made = {node.name: node for node in nodes}
 
     def is_linear(node: Node) -> bool:
-        if node.kind in ("matmul", "bmm", "mm"):
-            return node.reads[0] in of_tokens and node.reads[1] in of_weights and node.reads[1] not in of_tokens
+        if node.is_bare_product:
+            left, right = node.reads[-2:]
+            return left in of_tokens and right in of_weights and right not in of_tokens
         return "linear" in node.roles and node.kind != "convolution"
 
     routing: set[str] = set()
