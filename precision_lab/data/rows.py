@@ -40,11 +40,10 @@ def read_rows(path: Path, encoding: str, wanted: Collection[str]) -> Rows:
 
 def refuse_disguised_rows(path: Path, content: str, wanted: Collection[str]) -> None:
     """For plain text, which is scored whole. Spreadsheets save tab-separated rows as `.txt`."""
-    names = "|".join(map(re.escape, wanted))
+    names = "|".join(map(re.escape, [*wanted, *CHAT_FIELDS]))
     start = content[:4096]
     openings = {
-        ".json": _opens_with_json(content)
-        or re.match(rf'\s*\[?\s*\{{\s*"(?:{names}|messages|conversations)"\s*:', start, re.I),
+        ".json": _opens_with_json(content) or re.match(rf'\s*\[?\s*\{{\s*"(?:{names})"\s*:', start, re.I),
         ".tsv": re.match(rf'(?=.*\t)(?:.*\t)?"?(?:{names})"?[\t\n]', start, re.I),
         ".csv": re.match(rf'(?=.*[,;])(?:{_NAME}[,;])*"?(?:{names})"?(?:[,;]{_NAME})*\n', start, re.I),
     }

@@ -17,12 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from precision_lab.devices.products import PRODUCT_PRIMITIVES
+
 # These stand among XLA's options, so that the canaries choose them and a manifest records them. Each names dtypes.
 FENCED = "precision_lab_fenced_products"
 ISOLATED = "precision_lab_isolated_matmuls"
 # LLVM makes a 16-bit product of a wide one that is cast down, and of a division by a power of two.
 _MAY_BE_PRODUCTS = ("mul", "square", "integer_pow", "div", "convert_element_type")
-_LIBRARY_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _OWN_TYPES = ("shard_map", "pallas_call")  # a fence for their bodies cannot be traced from outside
 
 Fences = Mapping[tuple[str, str], Callable[[jax.Array], jax.Array]]  # by primitive, and the dtype of its result
@@ -32,7 +33,7 @@ def jit_with(options: Mapping[str, Any], fn: Callable[..., Any], **jit_options: 
     """`jax.jit` under `options`, which may have `FENCED` and `ISOLATED`."""
     kinds: dict[str, Any] = {
         FENCED: (_MAY_BE_PRODUCTS, _fence),
-        ISOLATED: (_LIBRARY_PRODUCTS, jax.lax.optimization_barrier),
+        ISOLATED: (PRODUCT_PRIMITIVES, jax.lax.optimization_barrier),
     }
     fences = {
         place: fence
@@ -83,7 +84,7 @@ def _rewritten(held: Any, fences: Fences) -> Any:
 
 
 def _in_place_of(eqn: Any, fences: Fences) -> list[Any]:
-    is_product = eqn.primitive.name in (*_MAY_BE_PRODUCTS, *_LIBRARY_PRODUCTS)
+    is_product = eqn.primitive.name in (*_MAY_BE_PRODUCTS, *PRODUCT_PRIMITIVES)
     if is_product and (fence := fences.get((eqn.primitive.name, (result := eqn.outvars[0]).aval.dtype.name))):
         with eqn.ctx.manager:  # a new function each time, and so a new variable
             traced = jax.make_jaxpr(lambda x: fence(x))(result.aval)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import jax
 
+PRODUCT_PRIMITIVES = ("conv_general_dilated", "dot_general", "ragged_dot_general")
+
 # Whether what is being traced hands FP8 operands to the device. It is a part of jit's cache key.
 NATIVE_FP8 = jax.make_user_context(default_value=False)
 

@@ -200,8 +200,8 @@ class Regime(Record):
         return max(fmt.bits, self.accumulator.bits) < 32
 
     def leaves_sums_wide(self, fmt: Format) -> bool:
-        """Whether a sum in a narrow `fmt` keeps its total in a wide accumulator."""
-        return fmt.bits < 32 <= self.accumulator.bits
+        """Whether a sum in `fmt` keeps its total in a wider accumulator."""
+        return fmt.bits < self.accumulator.bits and not self.accumulates_narrowly(fmt)
 
     def narrows(self, site: Site) -> bool:
         return self.decide(site)[0].bits < 32 or self.recipe_at(site) is not None

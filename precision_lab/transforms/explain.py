@@ -48,6 +48,6 @@ def _decision(regime: Regime, op: Operation, operands: Sequence[Value]) -> tuple
     if op.kind in (Kind.SUM, Kind.MATMUL) and regime.accumulates_narrowly(fmt):
         is_emulated = op.kind is Kind.MATMUL or op.primitive == "reduce_sum"
         notes.append(f"accumulates in {regime.accumulator}" if is_emulated else "accumulates as the device does")
-    elif op.kind is Kind.SUM and fmt.bits < regime.accumulator.bits:
+    elif op.kind is Kind.SUM and regime.leaves_sums_wide(fmt):
         notes.append(f"accumulates and stays in {regime.accumulator}")
     return fmt.name, "fused" if op.is_fused else regime.decide(op.site)[1], "; ".join(notes)

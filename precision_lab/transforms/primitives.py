@@ -3,6 +3,8 @@
 import enum
 from collections.abc import Iterable
 
+from precision_lab.devices.products import PRODUCT_PRIMITIVES
+
 # The walker's own operations: the edges of a fused kernel, and a constant that was narrow before tracing.
 KERNEL_INPUT, KERNEL_OUTPUT, CONSTANT = "kernel_input", "kernel_output", "constant"
 
@@ -48,7 +50,7 @@ _NAMES = {
         select_and_scatter select_and_scatter_add zeta""",
     Kind.EDGE: "kernel_input kernel_output",
     Kind.SUM: "cumlogsumexp cumprod cumsum psum reduce_prod reduce_sum reduce_window_sum scatter-add scatter-sub",
-    Kind.MATMUL: "conv_general_dilated dot_general ragged_dot_general",
+    Kind.MATMUL: " ".join(PRODUCT_PRIMITIVES),
     Kind.BITS: "bitcast_convert_type check dce_sink debug_callback debug_print empty empty2 nextafter zeros_like",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}

@@ -59,7 +59,8 @@ def is_wide_sum(regime: Regime, op: Operation, operands: Sequence[Value]) -> boo
     """Whether `regime` leaves a total in its accumulator that the same line, in the narrow dtype, would round."""
     if op.kind is not Kind.SUM or op.is_fused or treatment(op, operands) is not Treatment.CHOSEN:
         return False
-    return regime.leaves_sums_wide(regime.decide(op.site)[0]) and not is_in_statistic(op)
+    fmt, _ = regime.decide(op.site)
+    return fmt.bits < 32 and regime.leaves_sums_wide(fmt) and not is_in_statistic(op)
 
 
 def likeness(op: Operation) -> Hashable:

@@ -137,6 +137,8 @@ REFUSED = [
     ("a.csv", b"text,Text\na,b", "", "two columns named `text`"),
     ("a.csv", b"id,text\n1,\n", "", "no row has anything in `text`"),
     ("a.txt", b"id\ttext\n1\ta", "", "holds rows of TSV. End its name with .tsv"),
+    ("a.txt", b"id\tmessages\n1\t[]", "", "holds rows of TSV"),
+    ("a.txt", b"id,conversation\n1,[]", "", "holds rows of CSV"),
     ("a.txt", b"id,text\n1,a", "", "holds rows of CSV"),
     ("a.txt", b"review id,text\n1,a", "", "holds rows of CSV"),
     ("a.txt", b'{"meta": {"a": 1}, "body": "a"}\n{"body": "b"}', "", "holds rows of JSON"),

@@ -15,7 +15,9 @@ from precision_lab.models.weights.tensors import DTYPES, FLOATS, INDEX, SINGLE, 
 # Each is given the tensors that no earlier one took and the settings, and yields its own weights.
 DECODERS = (bitsandbytes.decode, gptq.decode, scaled.decode)
 
-_FOR_WEIGHTS = re.compile(r"(weight_(scale(_inv|_2)?|global_scale|zero_point|g_idx)|pre_quant_scale|\.act\.scales)$")
+_FOR_WEIGHTS = re.compile(
+    rf"({'|'.join(scaled.SCALE_NAMES)}|weight_(scale_2|global_scale|zero_point|g_idx)|pre_quant_scale|\.act\.scales)$"
+)
 _FOR_ACTIVATIONS = re.compile(
     r"((^|\.)([qkv]|kv|prob)|(^|[._])(input|output|activation))_(scale(_ub)?|global_scale|zero_point)$|scale_input$"
 )

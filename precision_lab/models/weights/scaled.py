@@ -24,7 +24,8 @@ from precision_lab.models.weights.tensors import FLOATS, Tensor, Tensors
 from precision_lab.numerics.formats import E2M1
 
 # What stands in place of `weight` in the name of its scale. Each is multiplied, even the one called `inv`.
-_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale")
+SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale_weight")
+_WEIGHT_SCALES = (*SCALE_NAMES, "scale")  # the last is a scale only beside codes
 _EXPONENT = "F8_E8M0"
 
 

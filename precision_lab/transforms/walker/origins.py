@@ -59,9 +59,8 @@ def of_results(eqn: Any, operands: Sequence[Value]) -> list[Value]:
     kind = kind_of(name)
     if kind.only_moves and len(operands) in (1, len(eqn.outvars)):
         return list(map(_bare, operands)) * (len(eqn.outvars) // len(operands))
-    is_weight = {value.is_weight for value in operands if value.origin is not Origin.CONSTANT} == {True}
     origin = origin_of(kind, (value.origin for value in operands))
-    return [Value(origin=origin, is_weight=is_weight and kind is not Kind.LOOKUP)] * len(eqn.outvars)
+    return [Value(origin=origin, is_weight=_are_weights(operands) and kind is not Kind.LOOKUP)] * len(eqn.outvars)
 
 
 def carries(loop: Any) -> dict[int, int]:
@@ -104,15 +103,19 @@ def _through(jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
     return [_bare(read(var)) for var in opened(jaxpr).outvars]
 
 
+def _are_weights(values: Sequence[Value]) -> bool:
+    """Whether some are weights, and the rest constants."""
+    return {value.is_weight for value in values if value.origin is not Origin.CONSTANT} == {True}
+
+
 def _bare(value: Value) -> Value:
     return replace(value, array=None, producers=())
 
 
 def _either(a: Value, b: Value) -> Value:
     """What holds of a value that may be `a` or `b`."""
-    variable = [value for value in (a, b) if value.origin is not Origin.CONSTANT]
     return Value(
         origin=origin_of(Kind.MOVE, [a.origin, b.origin]),
         literal=a.literal if a.literal == b.literal else None,
-        is_weight={value.is_weight for value in variable} == {True},
+        is_weight=_are_weights([a, b]),
     )
