@@ -190,6 +190,8 @@ def test_a_misspelt_role_is_named(copy_checkpoint, tmp_path, caplog):
 def test_strings_are_read_as_they_are_by_a_model_with_no_template(tiny, tmp_path, caplog):
     rows = [[{"prompt": "Q: ", name: "yes"}] for name in ("completion", "text")]
     first, second = (open_inputs(str(tiny), TextSpec(save_rows(tmp_path / "a.jsonl", each)), None) for each in rows)
+    contents = {each.identity["text"].pop("content_sha256") for each in (first, second)}
+    assert len(contents) == 2  # a model with a template would read only the first as a chat
     assert first.identity == second.identity and "has no chat template" in caplog.text
 
 
