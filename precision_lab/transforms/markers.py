@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -99,13 +99,6 @@ def roles_by_name(path: str) -> tuple[str, ...]:
     """Those that the last name in a dotted `path` gives away, in any letter case."""
     innermost = path.rpartition(".")[2].lower()
     return tuple(role for role, name in _ROLE_BY_NAME.items() if name.fullmatch(innermost))
-
-
-def role_of_layer(layer: object, within: Iterable[object]) -> str | None:
-    """What the name of its class gives away. A layer with others `within` it has none, or all of them would."""
-    if any(other is not layer and callable(other) for other in within):
-        return None
-    return next(iter(roles_by_name(type(layer).__name__)), None)
 
 
 def _parts(name_stack: str) -> list[str]:

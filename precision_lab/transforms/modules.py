@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from precision_lab.transforms.equinox_modules import in_layer_scopes, is_equinox_model
-from precision_lab.transforms.markers import role_of_layer, scope, scope_from_root
+from precision_lab.transforms.markers import scope, scope_from_root
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 Naming = Callable[[Sequence[Any]], str]  # from a path in a pytree
@@ -20,14 +20,12 @@ _NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMS
 def scoped(model: ModuleT) -> ModuleT:
     """A twin of `model`, sharing its variables, whose submodules each run in a scope named by their path.
 
-    Flax's own normalisation layers get the role `norm`, and so does any layer whose class is named like one.
+    Flax's own normalisation layers get the role `norm`.
     """
     twin = nnx.clone(model, variables=False)
     for path, module in nnx.iter_modules(twin):
         if path and callable(module):
-            within = (other for _, other in nnx.iter_modules(module))
-            role = "norm" if isinstance(module, _NORMS) else role_of_layer(module, within)
-            module.__class__ = _in_scope(type(module), dotted(path), role)
+            module.__class__ = _in_scope(type(module), dotted(path))
     return twin
 
 
@@ -99,9 +97,9 @@ def _is_module(node: Any) -> bool:
 
 
 @functools.cache
-def _in_scope(cls: Any, path: str, role: str | None) -> Any:
+def _in_scope(cls: Any, path: str) -> Any:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with scope_from_root(path), scope(role=role):
+        with scope_from_root(path), scope(role="norm" if isinstance(self, _NORMS) else None):
             return cls.__call__(self, *args, **kwargs)
 
     return type(cls)(cls.__name__, (cls,), {"__call__": __call__})

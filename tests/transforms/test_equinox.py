@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import precision_lab as pl
 
@@ -68,19 +67,14 @@ def test_a_step_with_dropout_and_a_loss_scale_is_that_of_filter_jit():
     assert eqx.tree_equal(ours, theirs, rtol=1e-6) and not eqx.tree_equal(ours, args[0], rtol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("base", "linear"),
-    [(eqx.Module, lambda: eqx.nn.Linear(4, 4, key=KEY)), (nnx.Module, lambda: nnx.Linear(4, 4, rngs=nnx.Rngs(0)))],
-    ids=["Equinox", "NNX"],
-)
-def test_a_class_gives_its_role_to_a_layer_and_not_to_a_wrapper(base, linear):
-    class RMSNorm(base):
+def test_a_class_gives_its_role_to_a_layer_and_not_to_a_wrapper():
+    class RMSNorm(eqx.Module):
         def __call__(self, x):
             return x * jax.lax.rsqrt((x * x).mean())
 
-    class PreNorm(base):
+    class PreNorm(eqx.Module):
         first: RMSNorm
-        then: base
+        then: eqx.Module
 
         def __init__(self, then):
             self.first, self.then = RMSNorm(), then
@@ -88,6 +82,8 @@ def test_a_class_gives_its_role_to_a_layer_and_not_to_a_wrapper(base, linear):
         def __call__(self, x):
             return self.then(self.first(x))
 
-    table = pl.explain(PreNorm(PreNorm(linear())), X[0], regime="bf16").query("reason != 'constant'")
+    table = pl.explain(PreNorm(PreNorm(eqx.nn.Linear(4, 4, key=KEY))), X[0], regime="bf16").query(
+        "reason != 'constant'"
+    )
     formats = table.groupby("scope").format.agg(set).to_dict()
     assert formats == {"first": {"fp32"}, "then.first": {"fp32"}, "then.then": {"bf16"}}

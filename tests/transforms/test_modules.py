@@ -24,6 +24,14 @@ def test_submodules_are_scoped_by_path_and_norms_stay_fp32():
     assert formats == {"blocks.0.layers.0": {"bf16"}, "blocks.0.layers.1": {"fp32"}, "head": {"bf16"}}
 
 
+def test_a_layer_is_not_taken_for_a_norm_because_its_class_ends_like_one():
+    class AttentionWithQKNorm(nnx.Module):
+        def __call__(self, x):
+            return x @ x.T
+
+    assert set(pl.explain(nnx.Sequential(AttentionWithQKNorm()), X, regime="fp16").format) == {"fp16"}
+
+
 def test_the_original_keeps_its_classes_and_shares_its_state():
     model = Network(nnx.Rngs(0))
     np.testing.assert_array_equal(scoped(model)(X), Network(nnx.Rngs(0))(X))
