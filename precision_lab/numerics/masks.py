@@ -7,7 +7,7 @@ import numpy as np
 from precision_lab.numerics.formats import BF16, FP16, FP32, Format
 
 MASK_BELOW = -9000.0  # the mildest mask in use is −10,000
-LIMIT_BELOW = -FP32.max / 2  # libraries take up to half of `finfo.min` for a margin
+LIMIT_BELOW = -BF16.max / 2  # libraries take up to half of `finfo.min`, FP32's or BF16's, for a margin
 
 
 def is_limit(x: Any) -> Any:
@@ -15,11 +15,13 @@ def is_limit(x: Any) -> Any:
     return ((x <= LIMIT_BELOW) & (x >= -FP32.max)) | (x == FP32.max)
 
 
-def limit_in(fmt: Format, limit: Any) -> Any:
-    """What stands in `fmt` for a `limit` of FP32, which is an array of any library."""
-    # A format with FP32's exponents lacks only the last few digits, and its own limits must stay as they are.
-    has_fp32s_range = fmt.exponent_bits >= FP32.exponent_bits
-    return limit.clip(-fmt.max, fmt.max) if has_fp32s_range else limit * (fmt.max / FP32.max)
+def moved_limits(fmt: Format, wide: Any, xp: Any) -> Any:
+    """`wide`, an array of the library `xp`, with the limits of the narrow `fmt` in place of FP32's."""
+    if fmt.exponent_bits < FP32.exponent_bits:
+        own = wide * (fmt.max / FP32.max)
+    else:  # it lacks only the last few digits. Its own limits must stay as they are, and two halves must add up to one
+        own = xp.where(abs(wide) <= FP32.max / 2, -fmt.max / 2, wide.clip(-fmt.max, fmt.max))
+    return xp.where(is_limit(wide), own, wide)
 
 
 def has_limits_to_move(dtype: Any, fmt: Format) -> bool:
@@ -31,5 +33,4 @@ def with_limits_of(fmt: Format, x: Any) -> Any:
     """`x` as code that asks for `finfo(dtype)` would have it in `fmt`. Traced in FP32, it got FP32's limits."""
     if not has_limits_to_move(x.dtype, fmt):
         return x
-    xp, wide = x.__array_namespace__(), x.astype(np.promote_types(x.dtype, np.float32))
-    return xp.where(is_limit(wide), limit_in(fmt, wide), wide)
+    return moved_limits(fmt, x.astype(np.promote_types(x.dtype, np.float32)), x.__array_namespace__())

@@ -54,6 +54,16 @@ def test_padded_attention_is_safe(attend, regime):
     assert found["peak"] < 100
 
 
+@pytest.mark.parametrize("regime", NARROW)
+def test_two_masks_of_half_the_limit_add_up_to_a_finite_one(regime):
+    def attend(x):
+        half = jnp.where(MASK[:, 0], 0, jnp.finfo(x.dtype).min / 2).astype(x.dtype)
+        return jax.nn.softmax(x @ x.mT / 16 + half + half)
+
+    assert np.isfinite(attend(X.astype(NARROW[regime]))).all()
+    assert judged(attend, X, regime=regime)["verdict"] == "safe"
+
+
 @pytest.mark.filterwarnings("ignore:overflow encountered")
 @pytest.mark.heavy
 def test_a_fill_that_really_overflows_is_still_broken():

@@ -25,7 +25,7 @@ from precision_lab.models.pytorch.tensors import dtype_of, map_tensors, tensors_
 from precision_lab.numerics.conversion import IEEE
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.formats import FP32, NATIVE, Format, get_format, wider
-from precision_lab.numerics.masks import has_limits_to_move, is_limit, limit_in
+from precision_lab.numerics.masks import has_limits_to_move, is_limit, moved_limits, with_limits_of
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import Site, fold_layers
 
@@ -194,12 +194,11 @@ def _cast(dtype: torch.dtype, x: torch.Tensor, *, may_be_mask: bool = False) -> 
     if not x.is_floating_point() or x.dtype == dtype:
         return x
     if may_be_mask and has_limits_to_move(dtype_of(x.dtype), fmt := get_format(dtype_of(dtype))):
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        x = torch.where(is_limit(wide), limit_in(fmt, wide), wide)
+        x = moved_limits(fmt, x.to(torch.promote_types(x.dtype, torch.float32)), torch)
     elif may_be_mask and x.dtype == torch.float16:
         return x.to(dtype).masked_fill(x == torch.finfo(x.dtype).min, torch.finfo(dtype).min)
     return x.to(dtype)
 
 
 def _fill_in(dtype: torch.dtype, fill: float) -> float:
-    return float(limit_in(get_format(dtype_of(dtype)), np.float64(fill))) if is_limit(fill) else fill
+    return float(with_limits_of(get_format(dtype_of(dtype)), np.array(fill))) if is_limit(fill) else fill

@@ -99,13 +99,14 @@ def test_the_products_of_experts_are_products(torch, tmp_path):
 
 @pytest.mark.parametrize("given", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("base", ["fp16", "bf16"])
-def test_a_mask_that_fills_a_row_with_its_limit_stays_finite(torch, given, base):
+@pytest.mark.parametrize("count", [1, 2])
+def test_masks_that_fill_a_row_with_their_limit_stay_finite(torch, given, base, count):
     class Masked(torch.nn.Module):
         def forward(self, x, mask):
-            return torch.softmax(x * 2 + mask, -1)
+            return torch.softmax(sum([mask] * count, x * 2), -1)
 
     dtype = getattr(torch, given)
-    x, mask = torch.ones(1, 4), torch.full((1, 4), torch.finfo(dtype).min, dtype=dtype)
+    x, mask = torch.ones(1, 4), torch.full((1, 4), torch.finfo(dtype).min / count, dtype=dtype)
     assert torch.equal(pl.apply_to_torch(Masked(), base, x, mask)(x, mask).float(), Masked()(x, mask))
 
 
