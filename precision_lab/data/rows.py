@@ -40,7 +40,8 @@ def read_rows(path: Path, encoding: str, wanted: Collection[str]) -> Rows:
 
 def refuse_disguised_rows(path: Path, content: str, wanted: Collection[str]) -> None:
     """For plain text, which is scored whole. Spreadsheets save tab-separated rows as `.txt`."""
-    names = "|".join(map(re.escape, [*wanted, *CHAT_FIELDS]))
+    has_turns = re.search(r"\[\s*\{", content)  # without them, "Conversation" is likelier a title than a column
+    names = "|".join(map(re.escape, [*wanted, *(CHAT_FIELDS if has_turns else ())]))
     start = content[:4096]
     openings = {
         ".json": _opens_with_json(content) or re.match(rf'\s*\[?\s*\{{\s*"(?:{names})"\s*:', start, re.I),

@@ -43,7 +43,7 @@ class Text:
 
     documents: Iterator[Document]
     skipped_rows: int  # those with nothing in them, in that start
-    content_sha256: str  # of that start's documents, which no tokenizer, window or way of saving them changes
+    content_sha256: str  # of its first documents, which no tokenizer, window or way of saving them changes
 
     def account(self) -> dict[str, Any]:
         """For the manifest."""
@@ -87,10 +87,13 @@ def read_documents(spec: str, encoding: str = "utf-8", field: str = "text") -> I
 
 
 def _digest(documents: list[Document]) -> str:
-    digest = hashlib.sha256()
+    """Of as many as are read ahead under any cap on tokens."""
+    digest, left = hashlib.sha256(), _AHEAD
     for document in documents:
         chat = document.chat and [document.chat.messages, document.chat.given, document.chat.variables]
         digest.update(json.dumps([document.prompt, document.text, chat], sort_keys=True, default=str).encode())
+        if (left := left - document.characters) < 0:
+            break
     return digest.hexdigest()
 
 

@@ -109,6 +109,19 @@ def test_prompts_alone_are_for_continuing(tmp_path):
     assert list(read_documents(str(tmp_path / "b.jsonl"), field="Prompt")) == [Document("S:")]
 
 
+@pytest.mark.parametrize(
+    "prose", ["Chapter 1\tConversation\nIt was.", "Messages\t3\nPreface\t5", "Completion,\nat last"]
+)
+def test_prose_that_opens_with_the_name_of_a_chats_column_is_prose(prose, tmp_path):
+    (tmp_path / "a.txt").write_text(prose)
+    assert list(read_documents(str(tmp_path / "a.txt"))) == [Document(prose)]
+
+
+def test_the_hash_of_a_long_corpus_does_not_move_with_max_tokens(tmp_path):
+    (tmp_path / "a.jsonl").write_text(f'{{"text": "{"a" * 2**20}"}}\n' * 20)
+    assert len({open_text(str(tmp_path / "a.jsonl"), max_tokens=n).content_sha256 for n in (1, 2**17, None)}) == 1
+
+
 def zipped():
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         archive.writestr("word/document.xml", "<w:t>words</w:t>")
@@ -137,8 +150,8 @@ REFUSED = [
     ("a.csv", b"text,Text\na,b", "", "two columns named `text`"),
     ("a.csv", b"id,text\n1,\n", "", "no row has anything in `text`"),
     ("a.txt", b"id\ttext\n1\ta", "", "holds rows of TSV. End its name with .tsv"),
-    ("a.txt", b"id\tmessages\n1\t[]", "", "holds rows of TSV"),
-    ("a.txt", b"id,conversation\n1,[]", "", "holds rows of CSV"),
+    ("a.txt", b'id\tmessages\n1\t[{"role": "user"}]', "", "holds rows of TSV"),
+    ("a.txt", b"id,conversation\n1,[{'from': 'human'}]", "", "holds rows of CSV"),
     ("a.txt", b"id,text\n1,a", "", "holds rows of CSV"),
     ("a.txt", b"review id,text\n1,a", "", "holds rows of CSV"),
     ("a.txt", b'{"meta": {"a": 1}, "body": "a"}\n{"body": "b"}', "", "holds rows of JSON"),
