@@ -114,7 +114,7 @@ class _Evidence:
         fate, reached = _fate(i, self._nodes, self._readers, self._bad)
         notes = [_LOST[is_mask] for is_mask in sorted(set(self._masks[lost].tolist()))]
         if fate == FATAL and self._is_mask(i) and self._is_hidden(reached):
-            return "", [*notes, "another overflow hides what becomes of the mask"]
+            return "", [*notes, "another overflow may hide what becomes of the mask"]
         fate = CLIPS if fate == HARMLESS and self._is_premature[i] else fate
         if fate == HARMLESS:
             self.matters[reached] = False
