@@ -136,9 +136,9 @@ def causal_mask(positions: jax.Array, slots: int, sliding_window: int | None) ->
     return (distance >= 0) if sliding_window is None else (distance >= 0) & (distance < sliding_window)
 
 
-def is_real(positions: jax.Array) -> jax.Array:
-    """Which slots hold no padding. Padding stands at position 0, in a later slot."""
-    return positions == jnp.arange(positions.shape[1])
+def is_real(positions: Any, xp: Any = jnp) -> Any:
+    """Which slots hold no padding, in an array of the library `xp`. Padding stands at position 0, in a later slot."""
+    return positions == xp.arange(positions.shape[1])
 
 
 def add_residual(x: jax.Array, update: jax.Array) -> jax.Array:

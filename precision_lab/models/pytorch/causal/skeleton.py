@@ -12,6 +12,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from precision_lab.errors import InputError
+from precision_lab.models.layers import is_real
 from precision_lab.models.source import Source
 from precision_lab.models.weights.settings import check_settings, stated_settings
 
@@ -58,9 +59,9 @@ def build_skeleton(source: Source) -> Skeleton:
 def logits(module: Any, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     """Of a padded batch. RoPE is told the positions. Other models count for themselves, some of them not from 0."""
     has_rope = getattr(module.config.get_text_config(decoder=True), "rope_parameters", None)
-    is_real = (positions == torch.arange(positions.shape[1])).long()
+    mask = is_real(positions, torch).long()
     told = {"position_ids": positions} if has_rope else {}
-    return module(input_ids=tokens, attention_mask=is_real, use_cache=False, return_dict=True, **told).logits
+    return module(input_ids=tokens, attention_mask=mask, use_cache=False, return_dict=True, **told).logits
 
 
 def placeholder(like: torch.Tensor) -> torch.Tensor:
