@@ -91,7 +91,8 @@ def _digest(documents: list[Document]) -> str:
     digest, left = hashlib.sha256(), _AHEAD
     for document in documents:
         chat = document.chat and [document.chat.messages, document.chat.given, document.chat.variables]
-        digest.update(json.dumps([document.prompt, document.text, chat], sort_keys=True, default=str).encode())
+        digest.update(json.dumps([document.prompt, len(document.text), chat], sort_keys=True, default=str).encode())
+        digest.update(document.text.encode(errors="surrogatepass"))  # a whole corpus may be one, too long to escape
         if (left := left - document.characters) < 0:
             break
     return digest.hexdigest()
