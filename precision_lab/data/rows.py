@@ -40,11 +40,12 @@ def read_rows(path: Path, encoding: str, wanted: Collection[str]) -> Rows:
 
 def refuse_disguised_rows(path: Path, content: str, wanted: Collection[str]) -> None:
     """For plain text, which is scored whole. Spreadsheets save tab-separated rows as `.txt`."""
-    has_turns = re.search(r"\[\s*\{", content)  # without them, "Conversation" is likelier a title than a column
-    names = "|".join(map(re.escape, [*wanted, *(CHAT_FIELDS if has_turns else ())]))
+    names, keys = ("|".join(map(re.escape, each)) for each in (wanted, [*wanted, *CHAT_FIELDS]))
+    if re.search(r"\[\s*\{", content):  # without turns, "Conversation" is likelier a title than a column
+        names = keys
     start = content[:4096]
     openings = {
-        ".json": _opens_with_json(content) or re.match(rf'\s*\[?\s*\{{\s*"(?:{names})"\s*:', start, re.I),
+        ".json": _opens_with_json(content) or re.match(rf'\s*\[?\s*\{{\s*"(?:{keys})"\s*:', start, re.I),
         ".tsv": re.match(rf'(?=.*\t)(?:.*\t)?"?(?:{names})"?[\t\n]', start, re.I),
         ".csv": re.match(rf'(?=.*[,;])(?:{_NAME}[,;])*"?(?:{names})"?(?:[,;]{_NAME})*\n', start, re.I),
     }

@@ -152,6 +152,7 @@ REFUSED = [
     ("a.txt", b"id\ttext\n1\ta", "", "holds rows of TSV. End its name with .tsv"),
     ("a.txt", b'id\tmessages\n1\t[{"role": "user"}]', "", "holds rows of TSV"),
     ("a.txt", b"id,conversation\n1,[{'from': 'human'}]", "", "holds rows of CSV"),
+    ("a.txt", b'{"messages": "cut short', "", "holds rows of JSON"),
     ("a.txt", b"id,text\n1,a", "", "holds rows of CSV"),
     ("a.txt", b"review id,text\n1,a", "", "holds rows of CSV"),
     ("a.txt", b'{"meta": {"a": 1}, "body": "a"}\n{"body": "b"}', "", "holds rows of JSON"),
