@@ -13,7 +13,8 @@ from precision_lab.yaml_files import read_mapping
 TEXTS = {"text": "The texts", "verify_text": "The unseen texts"}  # by their keys in a manifest
 
 # These are compared by what they stand for, or change no result.
-_COMPARED_ELSEWHERE = {"experiment", "study", "model", *TEXTS, "regimes", "out", "platform", "strict", "store_tokens"}
+_COMPARED_ELSEWHERE = {"experiment", "study", "model", *TEXTS, "regimes", "platform", "strict"}
+_COMPARED_ELSEWHERE |= {"out", "store_tokens", "quote"}  # which say what is kept and shown
 _COMPARED_ELSEWHERE |= {"device_memory", "three_pass", "native_fp8"}  # which go with the device
 
 

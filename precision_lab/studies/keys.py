@@ -110,6 +110,7 @@ class StudyConfig(Record):
     native_fp8: Switch = Field(
         "auto", description="auto takes the device's FP8 products if they pass a canary, true insists, false emulates"
     )
+    quote: bool = Field(False, description="true lets the page, the Markdown and the JSON quote your own text")
 
     def regimes_used(self) -> tuple[Regime, ...]:
         """Those that the device must be shown to honour before the run starts."""
@@ -217,7 +218,9 @@ class TextKeys(Record):
 class TextConfig(TextKeys, StudyConfig):
     model: Location = Field(description="A Hugging Face name, name@revision, or a local folder")
     seq_len: Annotated[Count, Field(ge=2)] | None = Field(
-        None, description=f"Tokens in a window; by default {WINDOW_TOKENS}, or the model's limit if that is less"
+        None,
+        description=f"Tokens in a window. By default a text is cut into windows of {WINDOW_TOKENS} and a conversation "
+        "is read whole, each up to the model's limit",
     )
     store_tokens: bool = Field(True, description="false keeps the text out of the stored tables")
 
