@@ -3,6 +3,7 @@
 KL_BUDGET = 0.01
 BROKEN_KL = 0.1  # from this mean on, a regime no longer runs the same model
 HEADROOM = 8  # a value within this factor of its ceiling is tight
+FEWEST_POSITIONS = 32  # of a text, on which a small error earns a pass
 LOSS_SCALES = (1.0, 2.0**8, 2.0**16)  # at which gradients are judged
 MAX_LOST = 1e-3  # the share of a scope's summed |gradient| that a usable loss scale may send to zero
 LOSS_TOLERANCE = 0.0025  # a share of FP32's held-out loss

@@ -1,8 +1,7 @@
-"""A regime's verdict. It comes from the outputs of a real run; the probes only say why."""
+"""What a verdict is made of: a grade for an error, the operations near their ceiling, and the first overflow."""
 
 import math
-from collections.abc import Collection
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -11,35 +10,36 @@ from precision_lab.analysis.ranges import FATAL, FAULTS
 from precision_lab.numerics.formats import get_format
 
 
+class Peak(NamedTuple):
+    """The largest magnitude that an operation has to hold, and its format's largest value over that."""
+
+    scope: str
+    op: str
+    size: float
+    headroom: float
+
+    @classmethod
+    def of(cls, row: pd.Series) -> "Peak":
+        return cls(row.scope, row.op, row.peak, row.headroom)
+
+
 def grade(error: float, budget: float) -> str:
     """The budget decides first, so one of 0.5 passes what would otherwise be broken. NaN is broken."""
     return "safe" if error <= budget else "degraded" if error < BROKEN_KL else "broken"
 
 
-def doubted(verdict: str, doubts: Collection[str]) -> str:
-    """A fault that was seen stays a fault, but a pass with no grounds is no pass."""
-    return "unverified" if doubts and verdict in ("safe", "tight") else verdict
-
-
-def judge(error: float, operations: pd.DataFrame, budget: float, headroom: float) -> dict[str, Any]:
-    """The verdict on a mean KL of `error`, NaN for non-finite outputs, with the peak and the first fault."""
+def first_fault(error: float, operations: pd.DataFrame) -> pd.Series | None:
+    """The first overflow that could account for `error`, which is NaN for outputs that are not finite."""
     faults = operations[operations.overflow.isin(FAULTS)]
     if math.isnan(error) and (faults.overflow == FATAL).any():
         faults = faults[faults.overflow == FATAL]
-    first = faults.iloc[0] if len(faults) else None
-    verdict, peak = grade(error, budget), tightest(operations)
-    if verdict == "safe" and len(at_risk := near_ceiling(operations, headroom)):
-        verdict, peak = "tight", at_risk.iloc[0]
-    return {
-        "verdict": verdict,
-        "peak": math.nan if peak is None else peak.peak,
-        "peak_scope": None if peak is None else peak.scope,
-        "peak_op": None if peak is None else peak.op,
-        "headroom": math.nan if peak is None else peak.headroom,
-        "first_scope": None if first is None else first.scope,
-        "first_op": None if first is None else first.op,
-        "cause": None if first is None else first.overflow,
-    }
+    return faults.iloc[0] if len(faults) else None
+
+
+def least_room(operations: pd.DataFrame) -> Peak | None:
+    """Of the operations that matter, the one nearest its ceiling, in any format."""
+    rows = by_headroom(operations)
+    return Peak.of(rows.iloc[0]) if len(rows) else None
 
 
 def by_headroom(operations: pd.DataFrame) -> pd.DataFrame:

@@ -15,6 +15,7 @@ from precision_lab.api.table import Study, Table
 from precision_lab.errors import InputError, warn
 from precision_lab.evaluation import audit as auditing
 from precision_lab.evaluation.function_subject import FunctionSubject
+from precision_lab.evaluation.judge import judge
 from precision_lab.evaluation.own_model import Model
 from precision_lab.evaluation.references import Reference
 from precision_lab.evaluation.search import Search
@@ -92,7 +93,8 @@ class _Compared(NamedTuple):
 
 def _compared(regime: Regime, truth: Reference, measured: Measurement, budget: float) -> _Compared:
     graded = grade(measured.error, budget)
-    verdict, reasons = auditing.on_its_grounds(graded, measured, budget)
+    judged = judge(measured, budget)
+    verdict, reasons = judged.name, judged.reasons
     doubts = [*measured.doubts, *(measured.remarks if measured.is_fp32s_fault else ())]
     if regime.name == "fp32":  # FP64 stands in for it where it is in doubt, so it has grounds
         verdict = graded

@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.ranges import operations
-from precision_lab.analysis.verdicts import doubted, judge
+from precision_lab.analysis.verdicts import Peak, first_fault, least_room, tightest
+from precision_lab.evaluation.judge import judge
 from precision_lab.evaluation.search import errors_caused, parts_of, parts_to_try, promoted
 from precision_lab.evaluation.subjects import Measure, Measurement, Subject
 from precision_lab.numerics.formats import FP32
@@ -81,25 +82,23 @@ def _judged(subject: Subject, regimes: Sequence[Regime], budget: float, headroom
 
 
 def _judge(measured: Measurement, table: pd.DataFrame, budget: float, headroom: float) -> Audit:
-    judgement: dict[str, Any] = judge(measured.error, table, budget, headroom) | {"kl_if_promoted": math.nan}
-    verdict, reasons = on_its_grounds(judgement["verdict"], measured, budget)
-    if judgement["verdict"] == "tight":
-        reasons.insert(0, f"A peak of {judgement['peak']:.4g} leaves a headroom of only {judgement['headroom']:.2g}.")
+    verdict = judge(dataclasses.replace(measured, peak=least_room(table)), budget, headroom)
+    first, shown = first_fault(measured.error, table), tightest(table)
+    peak = verdict.peak or (None if shown is None else Peak.of(shown))
+    judgement = {
+        "verdict": verdict.name,
+        "peak": peak.size if peak else math.nan,
+        "peak_scope": peak and peak.scope,
+        "peak_op": peak and peak.op,
+        "headroom": peak.headroom if peak else math.nan,
+        "first_scope": None if first is None else first.scope,
+        "first_op": None if first is None else first.op,
+        "cause": None if first is None else first.overflow,
+        "kl_if_promoted": math.nan,
+    }
     if constant := measured.constant:
         judgement |= {"first_scope": constant.site.scope, "first_op": constant.primitive, "cause": "constant"}
-    return Audit(measured, table, judgement | {"verdict": verdict}, reasons)
-
-
-def on_its_grounds(verdict: str, measured: Measurement, budget: float) -> tuple[str, list[str]]:
-    """What becomes of a verdict on the figures alone, given all else that is known; and the reasons."""
-    opening = []
-    if measured.is_fp32s_fault:
-        verdict = "unverified"
-    elif verdict in OVER_BUDGET:
-        opening = [measured.statement + ("." if math.isnan(measured.error) else f", over the budget of {budget:g}.")]
-    elif measured.changes_decisions:
-        verdict = "tight"
-    return doubted(verdict, measured.doubts), [*opening, *measured.remarks, *measured.doubts]
+    return Audit(measured, table, judgement, verdict.reasons)
 
 
 def _blame_rounding(subject: Subject, regime: Regime, table: pd.DataFrame) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from precision_lab.analysis.verdicts import Peak
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import InLayer
 from precision_lab.transforms.probes import Trace
@@ -15,7 +16,36 @@ Measure = Callable[[Sequence[Regime]], list[float]]
 
 
 @dataclass(frozen=True)
+class Sample:
+    """An error that is a mean over a text, which stands for other texts."""
+
+    positions: int
+    upper: float  # the upper end of its 95% interval
+
+
+@dataclass(frozen=True)
+class Unaided:
+    """The same run, with every guess withdrawn."""
+
+    error: float
+    statement: str
+    guess: str  # what was withdrawn, as a clause
+    way_out: str  # how to declare it, as a sentence
+
+
+@dataclass(frozen=True)
+class Testimony:
+    """What a witness gave: the caller's code, really run as they would run it."""
+
+    error: float
+    statement: str
+    how: str  # as in `on float16 arguments`
+
+
+@dataclass(frozen=True)
 class Measurement:
+    """All that the judge is told of one regime. What does not apply to a subject is None."""
+
     error: float  # what a budget bounds; NaN if an output is not finite
     statement: str  # that, in words
     figures: Mapping[str, Any]  # the subject's own columns
@@ -24,6 +54,10 @@ class Measurement:
     changes_decisions: bool = False  # an integer output differs
     is_fp32s_fault: bool = False  # the error is large, and FP32 makes the same
     constant: Operation | None = None  # one that was narrowed before tracing, and is shown to be at fault
+    sample: Sample | None = None
+    peak: Peak | None = None  # of the operation with the least headroom
+    unaided: Unaided | None = None
+    witness: Testimony | None = None
 
 
 class Subject(Protocol):

@@ -5,7 +5,8 @@ from tokenizers import Tokenizer
 
 from precision_lab.analysis.divergence import summarise
 from precision_lab.analysis.verdicts import grade
-from precision_lab.evaluation.audit import about_fusion, on_its_grounds
+from precision_lab.evaluation.audit import about_fusion
+from precision_lab.evaluation.judge import judge
 from precision_lab.evaluation.programs import Programs
 from precision_lab.evaluation.regime_sources import compare_regimes
 from precision_lab.evaluation.residence import placed
@@ -65,7 +66,7 @@ def compare(config: ComparisonConfig, inputs: Inputs, context: Context, candidat
 
 
 def _with_verdicts(summary: pd.DataFrame, measurements: Sequence[Measurement], budget: float) -> pd.DataFrame:
-    verdicts = [on_its_grounds(grade(each.error, budget), each, budget)[0] for each in measurements]
+    verdicts = [judge(each, budget).name for each in measurements]
     return summary.assign(verdict=verdicts, reason=[" ".join(each.doubts) for each in measurements])
 
 
