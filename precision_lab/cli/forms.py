@@ -13,13 +13,20 @@ Form = str | None
 
 
 def print_in_form(run: "Run", form: Form) -> None:
-    from precision_lab.report.exchange import run_as_json, run_as_markdown
+    """Prints a run that has just ended."""
+    from precision_lab.report.quoting import asked_to_quote
     from precision_lab.report.terminal import print_run
 
     if form:
-        print((run_as_json if form == "--json" else run_as_markdown)(run), flush=True)
+        print_for_others(run, form, quote=asked_to_quote(run))
     else:
         print_run(run)
+
+
+def print_for_others(run: "Run", form: str, *, quote: bool) -> None:
+    from precision_lab.report.exchange import run_as_json, run_as_markdown
+
+    print((run_as_json if form == "--json" else run_as_markdown)(run, quote=quote), flush=True)
 
 
 def without_form(words: Sequence[str]) -> tuple[list[str], Form]:

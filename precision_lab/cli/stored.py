@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from precision_lab.analysis.budgets import DIFF_TOLERANCE
-from precision_lab.cli.forms import print_in_form, without_form
+from precision_lab.cli.forms import print_for_others, without_form
 from precision_lab.errors import InputError
 from precision_lab.exits import Status
 from precision_lab.records import Lowered, Record, validate
@@ -18,6 +18,7 @@ from precision_lab.studies.keys import Location
 
 class _ReportKeys(Record):
     out: Location | None = None
+    quote: bool = False
 
 
 def folders_and_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -39,9 +40,9 @@ def report_verb(words: Sequence[str]) -> int:
         if keys.out:
             raise InputError(f"{form} prints, and writes no page. Leave out= out, and redirect the output.")
         for run in [open_finished(run_folder(folder)) for folder in folders]:
-            print_in_form(run, form)
+            print_for_others(run, form, quote=keys.quote)
         return Status.DONE
-    made = export(folders, keys.out, charts_of)
+    made = export(folders, keys.out, charts_of, quote=keys.quote)
     if len(made.runs) > 1:
         print_pairs({letter: run.name for letter, run in made.runs.items()})
     for sentence in (*made.differences, *made.omissions):

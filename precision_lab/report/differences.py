@@ -4,11 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import methodcaller
 from typing import Any
 
-from precision_lab.errors import InputError
-from precision_lab.runs.damage import cut_files
 from precision_lab.runs.results import Run
-from precision_lab.runs.store import CONFIG
-from precision_lab.yaml_files import read_mapping
 
 TEXTS = {"text": "The texts", "verify_text": "The unseen texts"}  # by their keys in a manifest
 
@@ -104,13 +100,7 @@ def _regimes(regimes: Mapping[str, list[dict[str, Any]]]) -> list[str]:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    """None of a damaged file's, which has a caution of its own: `seq_len: 51` may be a cut 512."""
-    if CONFIG in cut_files(run.path, run.manifest):
-        return {}
-    try:
-        return {key: value for key, value in read_mapping(run.path / CONFIG).items() if key not in _COMPARED_ELSEWHERE}
-    except InputError:
-        return {}
+    return {key: value for key, value in run.config.items() if key not in _COMPARED_ELSEWHERE}
 
 
 def _by_key(template: str, mappings: Mapping[str, Mapping[str, Any]], opening: str = "") -> list[str]:

@@ -12,6 +12,7 @@ from precision_lab.errors import plain
 from precision_lab.report.changes import Changes
 from precision_lab.report.differences import cautions
 from precision_lab.report.provenance import heading
+from precision_lab.report.quoting import to_pass_on
 from precision_lab.runs.findings import split_code
 from precision_lab.runs.results import Run
 from precision_lab.runs.verdicts import GATE_TRIPPED
@@ -20,7 +21,8 @@ from precision_lab.runs.verdicts import GATE_TRIPPED
 _MARKUP = re.compile(r"[\\`*\[\]<>|#~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
 
 
-def run_as_json(run: Run) -> str:
+def run_as_json(run: Run, *, quote: bool = False) -> str:
+    run = to_pass_on(run, quote=quote)
     return _line(
         path=str(run.path),
         experiment=run.manifest["experiment"],
@@ -43,7 +45,8 @@ def changes_as_json(changes: Changes, gate_tripped: bool) -> str:
     )
 
 
-def run_as_markdown(run: Run) -> str:
+def run_as_markdown(run: Run, *, quote: bool = False) -> str:
+    run = to_pass_on(run, quote=quote)
     shown = run.shown
     rows = [[shown.index.name or "", *shown.columns], *shown.itertuples(name=None)]
     return _document(

@@ -22,7 +22,7 @@ class Export:
     omissions: list[str]  # a sentence for each run that the page lacks, or shows in part
 
 
-def export(folders: Sequence[str], out: str | None, charts_of: ChartsOf) -> Export:
+def export(folders: Sequence[str], out: str | None, charts_of: ChartsOf, *, quote: bool) -> Export:
     """Writes the page of all that is sound in `folders`."""
     paths = {path.resolve(): path for path in map(run_folder, folders)}
     sound, faults = [], {}
@@ -36,7 +36,7 @@ def export(folders: Sequence[str], out: str | None, charts_of: ChartsOf) -> Expo
         raise (DamagedRun if is_damage else InputError)(" ".join(map(str, faults.values())))
 
     runs, target = lettered(sound), _target(out)
-    _write(target, render(sound, charts_of, left_out=[path.name for path in faults]))
+    _write(target, render(sound, charts_of, left_out=[path.name for path in faults], quote=quote))
     omissions = [f"{error} It is left out." for error in faults.values()] + [
         f"{describe_damage(paths[run.path], files)} The page shows the rest."
         for run in sound

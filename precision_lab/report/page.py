@@ -17,6 +17,7 @@ from precision_lab.report.differences import cautions, differences
 from precision_lab.report.gallery import ChartsOf, exhibits
 from precision_lab.report.labels import differing
 from precision_lab.report.markup import TEMPLATES, fill
+from precision_lab.report.quoting import asked_to_quote, to_pass_on, withholds_text
 from precision_lab.report.tables import headlines, listing
 from precision_lab.runs.results import Run, read_whole
 from precision_lab.runs.verdicts import SEVERITY, verdicts_of
@@ -33,12 +34,12 @@ def lettered(runs: Sequence[Run]) -> dict[str, Run]:
     return dict(zip(string.ascii_uppercase, runs, strict=False))
 
 
-def render(runs: Sequence[Run], charts_of: ChartsOf, left_out: Sequence[str] = ()) -> str:
+def render(runs: Sequence[Run], charts_of: ChartsOf, left_out: Sequence[str] = (), *, quote: bool = False) -> str:
     """The page of one run, or of several side by side. It shows nothing but what they stored.
 
-    `left_out` names the runs that were asked for as well, and could not be opened.
+    `left_out` names the runs that were asked for as well, and could not be opened. `quote` shows the user's own text.
     """
-    by_letter = lettered(runs)
+    by_letter = lettered([to_pass_on(run, quote=quote) for run in runs])
     labels = _labels(by_letter)
     stored = {letter: read_whole(run) for letter, run in by_letter.items()}
     charts = {letter: charts_of(str(run.manifest.get("study"))) for letter, run in by_letter.items()}
@@ -54,6 +55,7 @@ def render(runs: Sequence[Run], charts_of: ChartsOf, left_out: Sequence[str] = (
         verdicts={letter: verdicts_of(tables) for letter, (tables, _) in stored.items()},
         severity=SEVERITY,
         left_out=left_out,
+        withheld=[letter for letter, run in by_letter.items() if withholds_text(run)],
         differences=differences(by_letter),
         cautions={letter: cautions(run, stored[letter][1]) for letter, run in by_letter.items()},
         exhibits=list(exhibits({labels[letter]: (charts[letter], tables) for letter, (tables, _) in stored.items()})),
@@ -71,12 +73,14 @@ def render(runs: Sequence[Run], charts_of: ChartsOf, left_out: Sequence[str] = (
 
 def render_or_excuse(run: Run, charts_of: ChartsOf) -> str:
     """For the end of a run, whose results must be stored even if its page cannot be made."""
+    quote = asked_to_quote(run)
     try:
-        return render([run], charts_of)
+        return render([run], charts_of, quote=quote)
     except Exception as error:
         excuse = plain(f"The report could not be made ({type(error).__name__}: {error}). The run's tables are whole.")
         log.warning("warning: %s", excuse)
-        lines = "".join(f"<p>{html.escape(plain(line))}</p>" for line in [*run.findings, excuse])
+        findings = to_pass_on(run, quote=quote).findings
+        lines = "".join(f"<p>{html.escape(plain(line))}</p>" for line in [*findings, excuse])
         return f'<!doctype html><meta charset="utf-8">{SIGNATURE}<title>precision_lab</title>{lines}\n'
 
 

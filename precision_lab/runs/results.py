@@ -16,6 +16,7 @@ from precision_lab.runs.findings import as_html
 from precision_lab.runs.manifest import Manifest
 from precision_lab.runs.store import CONFIG, FORMAT_VERSION, MANIFEST, SUMMARY
 from precision_lab.runs.verdicts import headline_table, verdicts_of
+from precision_lab.yaml_files import read_mapping
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,16 @@ class Run:
     @property
     def tables(self) -> list[str]:
         return self.manifest.get("tables", [])
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Its keys, with values as text. A damaged file gives none: `seq_len: 51` may be a cut 512."""
+        if CONFIG in cut_files(self.path, self.manifest):
+            return {}
+        try:
+            return read_mapping(self.path / CONFIG)
+        except InputError:
+            return {}
 
     @property
     def summary(self) -> pd.DataFrame:

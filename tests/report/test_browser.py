@@ -67,7 +67,7 @@ def test_a_page_with_every_figure_lays_out_in_chromium(samples, awkward, tmp_pat
     studies = ["format_ladder", "train", "grad_underflow", "accumulation", "activation_audit", "find_policy"]
     others = [samples.store(samples.of(study), study) for study in studies]
     runs = [samples.store(named, model={"name": awkward[0]}, findings=awkward), *others]
-    desktop, phone = measured(HARNESS.format(page=html.escape(render(runs, charts_of))), tmp_path)
+    desktop, phone = measured(HARNESS.format(page=html.escape(render(runs, charts_of, quote=True))), tmp_path)
     for found in (desktop, phone):
         assert "".join(awkward[:-1]) in found.pop("passage")
         assert found == {"overflow": 0, "figures": 12, "cut": [], "scripts": 0, "fetched": 0, "shades": 7}
@@ -80,7 +80,7 @@ def test_each_studys_answer_is_on_the_first_screen(tmp_path):
     assert {run.manifest["study"] for run in runs} >= set(list_studies()) - {"finetune"}  # whose page is train's
     frames = "".join(
         f'<iframe width="{width}" height="{height}" srcdoc="{html.escape(page)}"></iframe>'
-        for page in (render([run], lambda study: []) for run in runs)
+        for page in (render([run], lambda study: [], quote=True) for run in runs)
         for width, height in SCREENS
     )
     found = measured(FIRST_SCREEN.format(frames=frames), tmp_path)

@@ -51,7 +51,7 @@ class Page(HTMLParser):
 
 
 def render(runs):
-    return page_module.render(runs, charts_of)
+    return page_module.render(runs, charts_of, quote=True)
 
 
 def plain_run(samples, **manifest):
@@ -217,7 +217,7 @@ def test_a_failure_to_draw_loses_no_results(broken, study, samples, monkeypatch,
 
 
 def test_ctrl_c_while_the_page_is_drawn_loses_no_results(study, samples, monkeypatch, tmp_path):
-    monkeypatch.setattr(page_module, "render", lambda *args: os.kill(os.getpid(), signal.SIGINT) or "page")
+    monkeypatch.setattr(page_module, "render", lambda *args, quote: os.kill(os.getpid(), signal.SIGINT) or "page")
     assert study({"summary": samples.kl()["summary"]})[0] == 130
     assert len(pl.load_results(tmp_path).summary) == 3
 

@@ -1,0 +1,161 @@
+"""The page, the Markdown and the JSON hold none of the user's own text, unless they say so."""
+
+import html
+import json
+import re
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import precision_lab as pl
+from precision_lab.report import page as page_module
+from precision_lab.report.quoting import TEXT_COLUMNS, to_pass_on, withholds_text
+from precision_lab.studies.experiments import charts_of, get_experiment, list_studies
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+CANARY = "^"  # one token, which no page has of its own
+HOW = "report RUN quote=true"
+QUICK = {"regimes": "bf16", "seq_len": 16}
+TRAINING = QUICK | {"seeds": 0, "steps": 1, "batch_size": 1, "stats_every": None}
+QUOTING = {
+    "kl_vs_fp32": QUICK,
+    "kl_by_position": QUICK,
+    "format_ladder": QUICK,
+    "activation_audit": QUICK,
+    "greedy_divergence": {"regimes": "bf16", "new_tokens": 2, "batch_sizes": 1},
+    "engine_mismatch": {"regimes": "bf16", "new_tokens": 2, "sampler": "bf16"},
+}
+SILENT = {
+    "find_policy": {"base": "bf16", "seq_len": 16, "max_tokens": 16, "kl_budget": 1},
+    "grad_underflow": QUICK | {"loss_scales": 1},
+    "finetune": TRAINING,
+    "train": TRAINING | {"layers": 1, "width": 8, "vocabulary": 256},
+}
+
+
+def quotes(output):
+    """Even where the canary is escaped. A power such as 2^16 is the report's own."""
+    return bool(re.search(rf"(?<!2){re.escape(CANARY)}", html.unescape(output)))
+
+
+def forms(cli, tmp_path, *words):
+    assert cli("report", *words, "out=made.html")[0] == 0
+    page = (tmp_path / "made.html").read_text("utf-8")
+    return page, cli("report", *words, "--markdown")[1], cli("report", *words, "--json")[1]
+
+
+@pytest.fixture
+def no_drawings(monkeypatch):
+    """They take most of a page's time. What they are given is seen in its listings of the same tables."""
+    monkeypatch.setattr("precision_lab.report.svg.as_svg", lambda draw, name: "<svg></svg>")
+
+
+@pytest.fixture(scope="module")
+def massive(copy_checkpoint):
+    """Every token has a massive activation, which an audit names."""
+    folder = copy_checkpoint()
+    tensors = {name: np.array(x, np.float32) for name, x in load_file(folder / "model.safetensors").items()}
+    tensors["model.embed_tokens.weight"][:, 0] = 5000
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_every_study_that_reads_text_is_tried():
+    reading = {name for name in list_studies() if "text" in get_experiment(name).config_class.model_fields}
+    assert reading == {*QUOTING, *SILENT}
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("no_drawings")
+@pytest.mark.parametrize("study", [*QUOTING, *SILENT])
+def test_a_study_quotes_only_when_it_is_asked(study, tiny, massive, cli, tmp_path):
+    (tmp_path / "mine.txt").write_text(CANARY * (8 if study in ("greedy_divergence", "engine_mismatch") else 160))
+    model = {} if study == "train" else {"model": str(massive if study == "activation_audit" else tiny)}
+    keys = {"study": study, "text": "mine.txt", **model, **(QUOTING | SILENT)[study]}
+    (tmp_path / "keys.yaml").write_text(json.dumps(keys))
+    status, printed = cli("run", "exp=keys.yaml", "--json")
+    assert status == 0, printed
+    (run,) = pl.load_results("results")
+    page = (run.path / "report.html").read_text("utf-8")
+    assert not any(map(quotes, [printed, page, *forms(cli, tmp_path, run.path)]))
+    assert (HOW in page) == quotes(forms(cli, tmp_path, run.path, "quote=true")[0]) == (study in QUOTING)
+
+    shutil.copytree(run.path, "copy")
+    assert not quotes(cli("diff", run.path, "copy", "--json")[1] + cli("diff", run.path, "copy", "--markdown")[1])
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("no_drawings")
+@pytest.mark.parametrize("study", ["kl_vs_fp32", "activation_audit", "greedy_divergence", "engine_mismatch"])
+def test_no_column_that_store_tokens_guards_is_passed_on(study, tiny, cli, tmp_path):
+    """A token's number is no canary, so this finds the columns that hold one."""
+    (tmp_path / "mine.txt").write_text(CANARY * 8)
+    keys = {"model": tiny, "text": "mine.txt", **QUOTING[study]}
+    kept, bare = pl.run(study, **keys, quote=True), pl.run(study, **keys, store_tokens=False)
+    for name in kept.tables:
+        assert list(to_pass_on(kept, quote=False).table(name)) == list(bare.table(name))
+    assert HOW not in (kept.path / "report.html").read_text("utf-8") + (bare.path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("no_drawings")
+def test_a_runs_quote_reaches_its_own_page_and_no_later_report(tiny, cli, tmp_path):
+    (tmp_path / "mine.txt").write_text(CANARY * 8)
+    run = pl.run("kl_vs_fp32", model=tiny, text="mine.txt", quote=True, **QUICK)
+    assert quotes((run.path / "report.html").read_text("utf-8"))
+    assert not any(map(quotes, forms(cli, tmp_path, run.path)))
+
+
+def named(token):
+    """The findings in which releases have named a token."""
+    return [
+        f"Massive activations appear after layers.1. The largest is 900 after layers.1, in channel 5 at position 0 "
+        f"({token!r}), where the median magnitude is 1.52.",
+        f"The worst token, {token!r}, is at step 35 of rollout 1: its log-probability is -9.5773 to the engine.",
+    ]
+
+
+@pytest.fixture
+def earlier(samples):
+    """A run from before `quote`, whose findings name a token."""
+    tables = {"summary": pd.DataFrame({"regime": ["bf16"]}), "massive": pd.DataFrame({"token": [CANARY]})}
+    return lambda token=CANARY, **manifest: samples.store(tables, findings=named(token), **manifest)
+
+
+@pytest.mark.parametrize("token", ["a", "it's", "'\"", "\\", "'), where", "\n", ", is at", "猫", ""])
+def test_a_stored_finding_loses_its_token_and_nothing_else(token, earlier):
+    assert to_pass_on(earlier(token), quote=False).findings == [
+        "Massive activations appear after layers.1. The largest is 900 after layers.1, in channel 5 at position 0, "
+        "where the median magnitude is 1.52.",
+        "The worst token is at step 35 of rollout 1: its log-probability is -9.5773 to the engine.",
+    ]
+
+
+def test_each_form_of_an_earlier_run_quotes_only_on_request_or_a_bundled_text(earlier, cli, tmp_path):
+    mine, bundled = earlier().path, earlier(text={"name": "bundled:long"}).path
+    assert not any(map(quotes, forms(cli, tmp_path, mine)))
+    assert all(map(quotes, [*forms(cli, tmp_path, mine, "quote=true"), *forms(cli, tmp_path, bundled)]))
+
+
+def test_a_page_of_several_runs_says_whose_text_it_leaves_out(earlier):
+    page = page_module.render([earlier("public", text={"name": "bundled:long"}), earlier("secret")], charts_of)
+    assert "public" in page and "secret" not in page and "none of the text of B," in page and HOW in page
+
+
+def test_a_page_that_cannot_be_made_quotes_nothing_either(earlier, monkeypatch):
+    monkeypatch.setattr(page_module, "fill", lambda *args, **values: 1 / 0)
+    page = page_module.render_or_excuse(earlier(), charts_of)
+    assert "The worst token" in page and not quotes(page)
+
+
+@pytest.mark.parametrize("study", ["kl_vs_fp32", "activation_audit", "greedy_divergence", "engine_mismatch"])
+def test_the_tables_of_a_release_are_stripped(study, samples):
+    tables = samples.of(study)
+    shown = to_pass_on(samples.store(tables, study), quote=False)
+    assert withholds_text(shown)
+    for name, table in tables.items():
+        assert list(shown.table(name)) == [column for column in table if column not in TEXT_COLUMNS]
