@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pydantic
 
-from precision_lab.analysis.budgets import DIFF_TOLERANCE
-from precision_lab.cli.forms import print_for_others, without_form
+from precision_lab.cli.forms import Form, print_for_others, without_form
 from precision_lab.errors import InputError
 from precision_lab.exits import Status
 from precision_lab.records import Lowered, Record, validate
 from precision_lab.report.lines import print_pairs, say
 from precision_lab.studies.experiments import charts_of, parse_overrides
 from precision_lab.studies.keys import Location
+
+if TYPE_CHECKING:
+    from precision_lab.report.changes import Changes
 
 
 class _ReportKeys(Record):
@@ -53,7 +55,7 @@ def report_verb(words: Sequence[str]) -> int:
 
 class _DiffKeys(Record):
     fail_on: Annotated[Literal["worse", "changed"] | None, Lowered] = None
-    tolerance: float = pydantic.Field(DIFF_TOLERANCE, ge=0)
+    tolerance: float | None = pydantic.Field(None, ge=0)
 
 
 def diff_verb(words: Sequence[str]) -> int:
@@ -63,21 +65,31 @@ def diff_verb(words: Sequence[str]) -> int:
     if len(folders) != 2:
         raise InputError("Name two runs, the old and the new, as in `diff baseline results fail_on=worse`.")
 
-    from precision_lab.report.changes import compare_runs
+    from precision_lab.report.changes import compare_pairs
+    from precision_lab.report.matching import match_runs
+
+    matches = match_runs(*(Path(folder).expanduser() for folder in folders))
+    compared = compare_pairs(matches.pairs, keys.tolerance)
+    if keys.fail_on:
+        for changes in compared:
+            changes.check_same_text()
+    for changes in compared:
+        _print_changes(changes, form, is_tripped=changes.trips(keys.fail_on))
+    if earlier := [run.name for run in matches.passed_over]:
+        say(f"warning: {folders[0]} has earlier runs, which are not compared: {', '.join(earlier)}.", stderr=True)
+    return Status.GATE_TRIPPED if any(changes.trips(keys.fail_on) for changes in compared) else Status.DONE
+
+
+def _print_changes(changes: "Changes", form: Form, *, is_tripped: bool) -> None:
     from precision_lab.report.exchange import changes_as_json, changes_as_markdown
-    from precision_lab.runs.results import newest_run
+    from precision_lab.report.provenance import swept
     from precision_lab.runs.verdicts import GATE_TRIPPED
 
-    old, new = (newest_run(Path(folder).expanduser()) for folder in folders)
-    changes = compare_runs(old, new, keys.tolerance)
-    if keys.fail_on:
-        changes.check_same_text()
-    is_tripped = {"worse": changes.is_worse, "changed": changes.has_changed, None: False}[keys.fail_on]
     if form:
         print((changes_as_json if form == "--json" else changes_as_markdown)(changes, is_tripped))
-    else:
-        say(f"{new.path} against {old.path}\n", style="bold")
-        say("\n".join([*changes.findings, *[GATE_TRIPPED] * is_tripped]))
-        for sentence in changes.cautions:
-            say(f"warning: {sentence}", stderr=True)
-    return Status.GATE_TRIPPED if is_tripped else Status.DONE
+        return
+    paths = " against ".join(str(run.path) for run in reversed(changes.runs.values()))
+    say(" | ".join([paths, *swept(changes.latest.manifest)]) + "\n", style="bold")
+    say("\n".join([*changes.findings, GATE_TRIPPED] if is_tripped else changes.findings) + "\n")
+    for sentence in changes.cautions:
+        say(f"warning: {sentence}", stderr=True)

@@ -11,7 +11,7 @@ import pandas as pd
 from precision_lab.errors import plain
 from precision_lab.report.changes import Changes
 from precision_lab.report.differences import cautions
-from precision_lab.report.provenance import heading
+from precision_lab.report.provenance import heading, swept
 from precision_lab.report.quoting import to_pass_on
 from precision_lab.runs.findings import split_code
 from precision_lab.runs.results import Run
@@ -36,8 +36,9 @@ def run_as_json(run: Run, *, quote: bool = False) -> str:
 
 def changes_as_json(changes: Changes, gate_tripped: bool) -> str:
     return _line(
-        old=str(changes.old.path),
-        new=str(changes.new.path),
+        old=str(changes.old.path) if changes.old else None,
+        new=str(changes.new.path) if changes.new else None,
+        sweep=changes.latest.manifest.get("sweep", {}),
         gate_tripped=gate_tripped,
         findings=changes.findings,
         cautions=changes.cautions,
@@ -58,8 +59,9 @@ def run_as_markdown(run: Run, *, quote: bool = False) -> str:
 
 
 def changes_as_markdown(changes: Changes, gate_tripped: bool) -> str:
-    title = f"{changes.new.manifest['experiment']}: {changes.new.name} against {changes.old.name}"
-    findings = [GATE_TRIPPED] * gate_tripped + changes.findings
+    manifest, names = changes.latest.manifest, [run.name for run in reversed(changes.runs.values())]
+    title = f"{' '.join([manifest['experiment'], *swept(manifest)])}: {' against '.join(names)}"
+    findings = [GATE_TRIPPED, *changes.findings] if gate_tripped else changes.findings
     return _document(title, _bullets(findings), _folded("What else differs between the runs", changes.cautions))
 
 

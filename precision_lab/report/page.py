@@ -95,7 +95,7 @@ def _facts(manifest: Mapping[str, Any]) -> dict[str, str | None]:
         "Model": (manifest.get("model") or {}).get("name"),
         "Text": text.get("name") and provenance.text_heading(text),
         "Device": manifest.get("device", {}).get("kind"),
-        "Swept": ", ".join(f"{key}={value}" for key, value in manifest.get("sweep", {}).items()),
+        "Swept": ", ".join(provenance.swept(manifest)),
         "Emulated": ", ".join(name for name, how in execution.items() if how == "emulated"),
         "Started": f"{manifest['started'][:16].replace('T', ' ')} UTC",
     }

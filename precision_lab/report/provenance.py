@@ -42,8 +42,12 @@ def records(runs: Mapping[str, Run]) -> list[tuple[str, list[list[tuple[str, str
     return [(key, cells) for key, cells in rows if any(cells)]
 
 
+def swept(manifest: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={value}" for key, value in manifest.get("sweep", {}).items()]
+
+
 def heading(manifest: Mapping[str, Any]) -> str:
-    parts = [manifest["experiment"], *(f"{key}={value}" for key, value in manifest.get("sweep", {}).items())]
+    parts = [manifest["experiment"], *swept(manifest)]
     if model := manifest.get("model"):
         parts.append(model["name"])
     if text := manifest.get("text"):

@@ -190,12 +190,12 @@ def open_finished(path: Path) -> Run:
     return run
 
 
-def newest_run(path: Path) -> Run:
-    """The run in `path`, or else the last to begin among those in its folders. No older one stands in if it failed."""
+def runs_in(path: Path) -> list[Run]:
+    """The run in `path`, or else those in its folders, oldest first. They may be unfinished."""
     if not path.is_dir():
         raise InputError(f"There is no folder {path}. Name a run's own, or one that holds runs.")
-    runs = [] if _is_run(path) else [open_run(folder) for folder in path.iterdir() if _is_run(folder)]
-    return open_finished(max(runs, key=lambda run: run.manifest["started"]).path if runs else path)
+    folders = [] if _is_run(path) else sorted(filter(_is_run, path.iterdir()))
+    return sorted(map(open_run, folders or [path]), key=lambda run: run.manifest["started"])
 
 
 def read_whole(run: Run) -> tuple[dict[str, pd.DataFrame], list[str]]:

@@ -20,14 +20,14 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 CANARY = "^"  # one token, which no page has of its own
 HOW = "report RUN quote=true"
 QUICK = {"regimes": "bf16", "seq_len": 16}
-TRAINING = QUICK | {"seeds": 0, "steps": 1, "batch_size": 1, "stats_every": None}
+TRAINING = QUICK | {"regimes": "fp32", "seeds": 0, "steps": 1, "batch_size": 1, "stats_every": None}
 QUOTING = {
     "kl_vs_fp32": QUICK,
     "kl_by_position": QUICK,
     "format_ladder": QUICK,
-    "activation_audit": QUICK,
-    "greedy_divergence": {"regimes": "bf16", "new_tokens": 2, "batch_sizes": 1},
-    "engine_mismatch": {"regimes": "bf16", "new_tokens": 2, "sampler": "bf16"},
+    "activation_audit": QUICK | {"regimes": "fp32"},
+    "greedy_divergence": {"regimes": "fp32", "new_tokens": 2, "batch_sizes": 1},
+    "engine_mismatch": {"regimes": "fp32", "new_tokens": 2, "sampler": "fp32"},
 }
 SILENT = {
     "find_policy": {"base": "bf16", "seq_len": 16, "max_tokens": 16, "kl_budget": 1},
