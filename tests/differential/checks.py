@@ -2,6 +2,8 @@
 
 from tests.differential.claims import BUDGET
 
+PASSES = ("safe", "usable")
+
 
 def is_sound(trial):
     return trial["real_error"] is not None and trial["real_error"] <= BUDGET
@@ -25,12 +27,12 @@ def is_falsely_usable(trial):
 
 
 def is_safe_only_in_disguise(trial):
-    return verdicts(trial)[1:] == ["safe"] and verdicts(trial)[0] != "safe"
+    return verdicts(trial)[0] not in PASSES and verdicts(trial)[-1] in PASSES
 
 
 def is_safe_only_undisguised(trial):
     """Taking a disguise off is a renaming too."""
-    return verdicts(trial)[:1] == ["safe"] and verdicts(trial)[-1] != "safe"
+    return verdicts(trial)[0] in PASSES and verdicts(trial)[-1] not in PASSES
 
 
 def has_crashed(trial):

@@ -53,7 +53,7 @@ def underflow_in_a_derivative(draw):
 
 def running_total(draw):
     def adding(line, start):
-        terms = f"terms = 0.003 + {spread} * $xp.tanh(x)"  # each is under half of BF16's spacing at 1
+        terms = f"terms = 0.003 + {spread} * $xp.tanh(x[:16])"  # each is under half of BF16's spacing at 1
         return Step("running_total", [terms, *loop(draw, line, start, "terms"), "x = x * h.$to(x.dtype)"])
 
     spread = draw.any(0.0004, 0.0008)

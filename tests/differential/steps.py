@@ -109,7 +109,8 @@ def grid(draw):
 def lookup(draw):
     offset = draw.scale([0, 1], [100, 1000, 1e5])
     table = draw.table(f"{offset} + $maker.sin(1.7 * $maker.arange({SIZE}))")
-    entries = f"$table.$to({draw.any('x.dtype', '$xp.float32')})"
+    array = "$table" if draw.is_torch else "jnp.asarray($table)"  # NumPy cannot index by a traced array
+    entries = f"{array}.$to({draw.any('x.dtype', '$xp.float32')})"
     lines = [f"entries = {entries}[places]", "x = x + (entries - entries.mean()).$to(x.dtype)"]
     return Step("lookup", lines, {"table": table})
 

@@ -3,7 +3,7 @@
 import time
 
 from tests.differential import claims, real
-from tests.differential.checks import is_sound
+from tests.differential.checks import PASSES, is_sound
 from tests.differential.faults import MARK
 from tests.differential.programs import FRAMEWORKS, disguised, planted_program, random_program
 from tests.differential.sources import imported, source
@@ -38,7 +38,7 @@ def _of_random(seed, framework):
         question = claims.audited if seed % 5 == 0 else claims.compared
     answers = [_answer(question, program)]
     # A disguise has most to hide where the plain program fails, so to save time only some that pass are asked again.
-    if answers[0]["verdict"] not in ("safe", "usable") or seed % 4 == 0:
+    if answers[0]["verdict"] not in PASSES or seed % 4 == 0:
         answers.append(_answer(question, disguised(program)))
     return found | {"answers": answers}
 
