@@ -1,8 +1,9 @@
 """Whether engine_mismatch tells a real llama-server's precision from its faults, on a real model.
 
-    python -m benchmarks.llama_server FOLDER [SEED]
+    python -m benchmarks.llama_server FOLDER [SEED [SERVER …]]
 
 llama.cpp's programs must be on PATH. FOLDER gets the GGUF files, unless it has them, and the runs.
+It exits with 1 if a verdict is wrong.
 """
 
 import sys
@@ -16,25 +17,41 @@ from tests.servers import llama_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# The file, llama-server's options, and the right verdict.
+SERVERS = {
+    "f16": ("f16", [], "explained"),
+    "f16_rope_90000": ("f16", ["--rope-freq-base", "90000"], "unexplained"),
+    "f16_8_bit_cache": ("f16", ["-ctk", "q8_0", "-ctv", "q8_0"], "unexplained"),
+    "q8_0": ("q8_0", [], "explained"),
+    "q4_k_m": ("q4_k_m", [], "explained"),
+    "q4_k_m_rope_30000": ("q4_k_m", ["--rope-freq-base", "30000"], "unexplained"),
+}
 
-def main(folder: Path, seed: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    wide, narrow = folder / "instruct-f16.gguf", folder / "instruct-q4_k_m.gguf"
-    if not narrow.exists():
-        original = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
-        quantize(convert(original, wide), narrow, "Q4_K_M")
-    servers = {
-        "F16": [wide],
-        "F16 with an 8-bit cache": [wide, "-ctk", "q8_0", "-ctv", "q8_0"],
-        "Q4_K_M": [narrow],
-        "F16 with a RoPE base of 90,000 for 100,000": [wide, "--rope-freq-base", "90000"],
-    }
-    keys = {"model": MODEL, "regimes": "fp16", "new_tokens": 32, "seed": seed, "timeout": 600, "out": folder}
-    for name, words in servers.items():
-        with llama_server(*words) as url:
-            run = pl.run("engine_mismatch", endpoint=url, candidates=[narrow] * (narrow in words), **keys)
-        print(name, run.summary[["regime", "tokens", "logprob_rmse", "k3", "verdict"]], *run.findings, sep="\n")
+
+def served(folder: Path, kind: str) -> Path:
+    if (file := folder / f"instruct-{kind}.gguf").exists():
+        return file
+    if kind != "f16":
+        return quantize(served(folder, "f16"), file, kind.upper())
+    return convert(huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]), file)
+
+
+def is_judged_rightly(folder: Path, seed: int, name: str) -> bool:
+    kind, options, verdict = SERVERS[name]
+    file = served(folder, kind)
+    meant = {"regimes": "fp16"} if kind == "f16" else {"candidates": file}
+    with llama_server(file, *options) as url:
+        run = pl.run("engine_mismatch", model=MODEL, endpoint=url, seed=seed, timeout=600, out=folder, **meant)
+    columns = ["regime", "tokens", "logprob_rmse", "distance", "allowed_distance", "verdict"]
+    print(name, run.summary[columns].to_string(), *run.answer, sep="\n", flush=True)
+    return run.summary.verdict[0] == verdict
+
+
+def main(folder: str, seed: str = "0", *names: str) -> None:
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    if wrong := [name for name in names or SERVERS if not is_judged_rightly(Path(folder), int(seed), name)]:
+        sys.exit(f"Wrong verdicts: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0)
+    main(*sys.argv[1:])

@@ -38,7 +38,8 @@ def llama_server(file, *options):
 def scripted(*script):
     """Yields its base URL and the requests that it has had. The last step of `script` repeats.
 
-    A step is a response, a tuple of a status, a body and headers, or one of "hang", "trickle" and "die".
+    A step is a response, a tuple of a status, a body and headers, or one of "hang", "trickle", "trickle headers",
+    "flood" and "die". A body of bytes is sent as it is.
     """
     requests, is_over = [], threading.Event()
 
@@ -50,16 +51,25 @@ def scripted(*script):
             if step == "hang":
                 is_over.wait()
                 return
+            if step == "trickle headers":
+                self.repeat(b"a", 0.02, after=b"HTTP/1.1 200 OK\r\nServer: ")
+                return
+            if step == "flood":
+                self.repeat(b" " * 2**20, 0, after=b"HTTP/1.0 200 OK\r\n\r\n")
+                return
             status, body, headers = step if isinstance(step, tuple) else (200, step, {})
-            content = json.dumps(body).encode()
+            content = body if isinstance(body, bytes) else json.dumps(body).encode()
             self.send_response(status)
             for header in (headers | {"Content-Length": 10**6 if isinstance(step, str) else len(content)}).items():
                 self.send_header(*header)
             self.end_headers()
+            self.repeat(b" " if step == "trickle" else b"", 0.02, after=content)
+
+        def repeat(self, piece, pause, after):
             with contextlib.suppress(ConnectionError):
-                self.wfile.write(content)
-                while step == "trickle" and not is_over.wait(0.02):
-                    self.wfile.write(b" ")
+                self.wfile.write(after)
+                while piece and not is_over.wait(pause):
+                    self.wfile.write(piece)
 
         def log_message(self, *words):
             pass

@@ -11,7 +11,6 @@ import pandas as pd
 from scipy.special import softmax
 
 ENGINE, REFERENCE = "engine", "fp32"
-TOLERANCE = 2  # times the largest error of a regime or candidate, which the engine's may be
 
 _PROBABILITIES = [0, 0.001, 0.01, 0.1, 0.5, 0.9]
 _SPANS = 8
@@ -40,20 +39,12 @@ def ratio_metrics(log_ratios: np.ndarray) -> dict[str, Any]:
 
 
 def summarise(logprobs: pd.DataFrame) -> pd.DataFrame:
-    """Each source as the sampler, with FP32 as the trainer. The engine alone has a verdict."""
+    """Each source as the sampler, with FP32 as the trainer."""
     rows = [
         {"regime": name, **ratio_metrics((logprobs[REFERENCE] - own).to_numpy()), "nonfinite_tokens": own.isna().sum()}
         for name, own in logprobs.items()
     ]
-    summary = pd.DataFrame(rows)
-    errors = summary.set_index("regime").logprob_rmse
-    verdict = "explained" if errors[ENGINE] <= allowance(errors) else "unexplained"
-    return summary.assign(verdict=[verdict if name == ENGINE else None for name in summary.regime])
-
-
-def allowance(errors: pd.Series) -> float:
-    """The most that the engine's error may be, given each source's. One that is NaN explains nothing."""
-    return TOLERANCE * errors.drop(ENGINE).max()
+    return pd.DataFrame(rows)
 
 
 @np.errstate(all="ignore")

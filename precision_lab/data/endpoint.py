@@ -5,14 +5,19 @@ import json
 import logging
 import os
 import random
+import re
 import ssl
+import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
+from precision_lab.data.redaction import without_key, without_path
+from precision_lab.data.responses import refuses_nan
 from precision_lab.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -31,10 +36,16 @@ _UNSHAPED = {
 _BUSY = (429, 502, 503, 504)
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 20.0  # in seconds
 _MOST_BYTES = 2**27
+_NOT_TEXT = re.compile("Failed to parse input|does not match the expected|UTF-8")  # as llama.cpp's versions put it
+
+
+class Answer(NamedTuple):
+    response: dict[str, Any] | None  # with the `prompt` added. None where the server refused to write a NaN
+    failed_samples: int  # those before it, which the server could not send as text
 
 
 class _Passing(InputError):
-    """A fault that a later try may not meet."""
+    """A fault that a later try may not meet. That has the same seed, so a fault of this very sample comes again."""
 
     wait = 0.0
 
@@ -48,15 +59,20 @@ class Endpoint:
     base: str
     model: str | None
     key_variable: str  # of the environment
-    timeout: float  # in seconds, for a whole answer
+    timeout: float  # in seconds, for one answer with all of its tries
     retries: int
 
     @property
-    def url(self) -> str:
+    def name(self) -> str:
+        """What messages call it."""
+        return without_path(self._url)
+
+    @property
+    def _url(self) -> str:
         return self.base.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1/completions"
 
-    def complete(self, prompts: Sequence[Sequence[int]], new_tokens: int, seed: int) -> Iterator[dict[str, Any]]:
-        """For each prompt in turn, the server's response with that `prompt` added."""
+    def complete(self, prompts: Sequence[Sequence[int]], new_tokens: int, seed: int) -> Iterator[Answer]:
+        """One for each prompt in turn."""
         key = os.environ.get(self.key_variable, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{self.key_variable} holds a character that no key has. Set it again.")
@@ -71,63 +87,96 @@ class Endpoint:
         ) as client:
             for number, prompt in enumerate(prompts):
                 request = settings | {"prompt": prompt, "seed": (seed * len(prompts) + number) % 2**31}
-                yield self._persist(client, request, key) | {"prompt": prompt}
+                yield self._persist(client, request, key)
 
-    def _persist(self, client: httpx.Client, request: dict[str, Any], key: str) -> dict[str, Any]:
-        tries = 0
+    def _persist(self, client: httpx.Client, request: dict[str, Any], key: str) -> Answer:
+        deadline, tries, failed_samples = time.monotonic() + self.timeout, 0, 0
         while True:
             try:
-                return self._ask(client, request, key)
+                return Answer(self._ask(client, request, key, deadline), failed_samples)
             except _Passing as fault:
-                if (tries := tries + 1) > self.retries:
-                    raise InputError(f"{fault} It was asked {tries} time{'s' * (tries > 1)}: see retries=.") from None
+                tries += 1
+                asked = "It was asked once" if tries == 1 else f"It was asked {tries} times"
+                if tries > self.retries:
+                    raise InputError(f"{fault} {asked}: see retries=.") from None
                 if isinstance(fault, _FailedSample):
                     log.warning("warning: %s It is asked for another sample.", fault)
                     request = request | {"seed": random.Random(request["seed"]).getrandbits(31)}
-                else:
-                    time.sleep(min(max(fault.wait, _FIRST_WAIT * 2 ** (tries - 1)), _LONGEST_WAIT))
+                    failed_samples += 1
+                    continue
+                wait = min(max(fault.wait, _FIRST_WAIT * 2 ** (tries - 1)), _LONGEST_WAIT)
+                if time.monotonic() + wait >= deadline:
+                    raise InputError(f"{fault} {asked}, and timeout= leaves no time to ask again.") from None
+                time.sleep(wait)
 
-    def _ask(self, client: httpx.Client, request: dict[str, Any], key: str) -> dict[str, Any]:
-        def quoted(words: object) -> str:
-            """Servers repeat a key that they refuse."""
-            return " ".join((str(words).replace(key, "[key]") if key else str(words)).split())[:200]
-
+    def _ask(self, client: httpx.Client, request: dict[str, Any], key: str, deadline: float) -> dict[str, Any] | None:
         try:
-            response, body = self._exchange(client, request)
-        except httpx.TimeoutException:
+            response, body = self._exchange(client, request).result(deadline - time.monotonic())
+        except (TimeoutError, httpx.TimeoutException):
             raise InputError(
-                f"{self.url} gave no whole answer in {self.timeout:g} s. If it is only slow, raise timeout=."
+                f"{self.name} gave no whole answer in {self.timeout:g} s. If it is only slow, raise timeout=."
             ) from None
         except httpx.ConnectError as error:
-            raise _Passing(f"{self.url} cannot be reached ({quoted(error)}). Check that the server is up.") from None
-        except httpx.HTTPError as error:
-            raise _Passing(f"{self.url} broke off its answer ({quoted(error)}). See the server's log.") from None
+            reason = self._quoted(error, key)
+            raise _Passing(f"{self.name} cannot be reached{reason}. Check that the server is up.") from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            reason = self._quoted(error, key)
+            raise _Passing(f"{self.name} broke off its answer{reason}. See the server's log.") from None
 
         said = body.decode(errors="replace")
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(answer := json.loads(said), dict):
                 if response.is_success and "choices" in answer:
-                    return answer
-                reason = answer.get("error", answer)
-                said = reason.get("message", reason) if isinstance(reason, dict) else reason
-        answered = f"{self.url} answered {response.status_code}" + f" ({quoted(said)})" * bool(said)
+                    return answer | {"prompt": request["prompt"]}
+                details = answer.get("error") or answer.get("detail") or answer
+                said = str(details.get("message", details) if isinstance(details, dict) else details)
+        if refuses_nan(response.status_code, said):
+            return None
+        answered = f"{self.name} answered {response.status_code}{self._quoted(said, key)}"
         if response.status_code in _BUSY:
             fault = _Passing(f"{answered}. Try when it is less busy.")
             with contextlib.suppress(ValueError):  # it may be a date
                 fault.wait = int(response.headers.get("Retry-After", 0))
             raise fault
-        kind = _FailedSample if response.status_code == httpx.codes.INTERNAL_SERVER_ERROR else InputError
-        raise kind(f"{answered}. {_way_out(response, self.key_variable)}")
+        message = f"{answered}. {_way_out(response, self.key_variable)}"
+        if response.status_code != httpx.codes.INTERNAL_SERVER_ERROR:
+            raise InputError(message)
+        raise _FailedSample(message) if _NOT_TEXT.search(said) else _Passing(message)
 
-    def _exchange(self, client: httpx.Client, request: dict[str, Any]) -> tuple[httpx.Response, bytearray]:
-        """httpx's own timeout is for each read, so a server that trickles would never meet it."""
-        deadline, body = time.monotonic() + self.timeout, bytearray()
-        with client.stream("POST", self.url, json=request) as response:
-            for part in response.iter_bytes():
-                body += part
-                if time.monotonic() > deadline or len(body) > _MOST_BYTES:
-                    raise httpx.ReadTimeout("")
-        return response, body
+    def _exchange(self, client: httpx.Client, request: dict[str, Any]) -> Future[tuple[httpx.Response, bytearray]]:
+        """httpx's own timeout is for each read, so a server that trickles its headers or its body never meets it.
+
+        The caller waits for a thread instead. One that it gives up on ends when the client is closed.
+        """
+        outcome = Future[tuple[httpx.Response, bytearray]]()
+
+        def receive() -> None:
+            body = bytearray()
+            try:
+                with client.stream("POST", self._url, json=request) as response:
+                    for part in response.iter_bytes():
+                        body += part
+                        if len(body) > _MOST_BYTES:
+                            raise InputError(
+                                f"{self.name} sent more than {_MOST_BYTES >> 20} MiB, the limit for one answer. "
+                                "See the server's log."
+                            )
+            except Exception as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result((response, body))
+
+        threading.Thread(target=receive, daemon=True).start()
+        return outcome
+
+    def _quoted(self, words: object, key: str) -> str:
+        """What the server or the connection said, in brackets. A server may repeat the key, or the path."""
+        said = " ".join(str(words)[:2000].split())
+        if self.name != self._url:
+            said = without_key(said, f"{key} {httpx.URL(self.base).path}")
+        elif key:
+            said = without_key(said, key)
+        return f" ({said[:200]})" if said else ""
 
 
 def _way_out(response: httpx.Response, key_variable: str) -> str:

@@ -4,9 +4,9 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import pydantic
@@ -14,27 +14,28 @@ from pydantic import AliasChoices, Field, StrictFloat, StrictInt
 from tokenizers import Tokenizer
 
 from precision_lab.data.files import data_files, read_characters
-from precision_lab.data.rollouts import NOT_GIVEN, Rollout
+from precision_lab.data.rollouts import NOT_GIVEN, PLACEHOLDER, Rollout
 from precision_lab.data.rows import json_values
 from precision_lab.errors import InputError
-from precision_lab.records import validate
 
 _EXAMPLE = '{"prompt_token_ids": [1, 2], "token_ids": [3], "logprobs": [-0.5]}'
 _ASK_FOR_IDS = 'Ask vLLM or SGLang with "return_token_ids": true'
-_PLACEHOLDER = -9999  # OpenAI's and vLLM's −∞. llama.cpp writes the lowest float
+_HOLDING_ERRORS = ("error", "message", "detail", "body")  # the keys of a saved failure
 _SLACK = 1e-3  # by which rounding may lift a log-probability over 0
 _BROKEN = "\ufffd"  # how a part of a character is spelt
 # SGLang's completions spell it in Latin-1, a letter for each byte. The NUL stands between two tokens.
 _SPLIT_IN_LATIN_1 = re.compile(r"[\xc2-\xf4][\x80-\xbf]*\0([\x80-\xbf]|$)")
 
 _Ids = list[Annotated[StrictInt, Field(ge=0)]]
-_Logprob = StrictFloat | None
+_Logprob = StrictFloat | None  # JSON has no NaN, so servers and loggers write null for one
+_Model = TypeVar("_Model", bound=pydantic.BaseModel)
 
 
 class _Row(pydantic.BaseModel):
     prompt_token_ids: _Ids
     token_ids: _Ids
     logprobs: list[_Logprob]
+    unplaced_nans: int = Field(0, ge=0)
 
 
 class _Entry(pydantic.BaseModel):
@@ -71,6 +72,8 @@ class _Response(pydantic.BaseModel):
 
 def read_saved(name: str, encoding: str) -> list[tuple[str, Any]]:
     """The rows of a file or of a folder's files, each with where it lies."""
+    if "://" in name:  # which is not repeated, as it may hold a password
+        raise InputError("rollouts= takes a file or a folder, and no URL. Give a server as endpoint=.")
     if not (root := Path(name).expanduser()).exists():
         raise InputError(f"There is no file {name}. Give rollouts= a JSON Lines file with rows like {_EXAMPLE}.")
     rows: list[tuple[str, Any]] = []
@@ -81,9 +84,21 @@ def read_saved(name: str, encoding: str) -> list[tuple[str, Any]]:
     return rows
 
 
+def refuses_nan(status: object, reason: str) -> bool:
+    """Whether an error is that with which vLLM and SGLang refuse to write a log-probability that is not finite.
+
+    Their JSON encoder raises after the answer is made. Newer versions of vLLM pass its message on, with status 400
+    or 500. Otherwise nothing catches it, and the web framework gives a bare 500; a fault of the engine has a reason.
+    """
+    return "Out of range float" in reason or (status == 500 and reason.strip().lower() == "internal server error")
+
+
 @dataclass(frozen=True)
 class RolloutReader:
-    """Reads rollouts, and refuses those that cannot be this model's."""
+    """Reads rollouts, and refuses those that cannot be this model's.
+
+    No message repeats a text of a response, which may be private or hold the key that the server was sent.
+    """
 
     tokenizer: Tokenizer
     vocabulary: int
@@ -93,11 +108,14 @@ class RolloutReader:
         """A plain row gives one, and a response one for each choice. Some may hold no token."""
         fields = _unwrapped(row)
         if "choices" in fields:
-            response = validate(_Response, fields, where)
+            response = _validated(_Response, fields, where)
             yield from (self._of_choice(where, response, choice) for choice in response.choices)
         elif fields.keys() & _Row.model_fields:
-            plain = validate(_Row, fields, where)
-            yield self._checked(where, plain.prompt_token_ids, plain.token_ids, plain.logprobs)
+            plain = _validated(_Row, fields, where)
+            rollout = self._checked(where, plain.prompt_token_ids, plain.token_ids, plain.logprobs)
+            yield replace(rollout, unplaced_nans=plain.unplaced_nans)
+        elif any(refuses_nan(fields.get("status_code"), str(fields.get(key))) for key in _HOLDING_ERRORS):
+            yield Rollout.refused([0])  # no token follows the prompt, so any will do
         else:
             has = f" It has: {', '.join(fields):.200}." if fields else ""
             raise InputError(f"{where} is neither a row like {_EXAMPLE} nor a response with `choices`.{has}")
@@ -131,19 +149,22 @@ class RolloutReader:
         spellings = [entry.token for entry in entries[: len(tokens)]]
         agrees = [self._spells(token, spelling) for token, spelling in zip(tokens, spellings, strict=True)]
         if agrees.count(False) > max(agrees.count(True) / 3, 1):
-            first = agrees.index(False)
             raise InputError(
-                f"{where}: token {tokens[first]} is {spellings[first]!r:.40} to the server, and "
-                f"{self._spelling(tokens[first])!r:.40} to the model's tokenizer. Give model= the one that it serves."
+                f"{where}: the server and the model's tokenizer spell {agrees.count(False):,} tokens differently, "
+                f"first at step {agrees.index(False)}. Give model= the one that it serves."
             )
         # llama.cpp has no entry for a token that ends within a character, and gives its bytes to the next.
         is_uncounted = not (choice.token_ids or usage.completion_tokens)
         if generated > len(entries) or (is_uncounted and entries and entries[0].id is not None):
             is_merged = [same is False or _BROKEN in self._spelling(t) for t, same in zip(tokens, agrees, strict=True)]
             tokens = tokens[: [*is_merged, True].index(True)]
-        logprobs = [entry.logprob for entry in entries[: len(tokens)]]
-        is_confirmed = usage.prompt_tokens is not None and True in agrees
-        return self._checked(where, prompt, tokens, logprobs, is_confirmed, generated - len(tokens))
+        logprobs = [entry.logprob for entry in entries]
+        return replace(
+            self._checked(where, prompt, tokens, logprobs[: len(tokens)]),
+            is_confirmed=usage.prompt_tokens is not None and True in agrees,
+            cut_tokens=generated - len(tokens),
+            unplaced_nans=int(np.isnan(_as_array(logprobs[len(tokens) :])).sum()),
+        )
 
     def _identified(self, where: str, entries: Sequence[_Entry]) -> list[int]:
         """As far as they can be: a part of a character has no spelling of its own."""
@@ -160,8 +181,8 @@ class RolloutReader:
                 tokens += alike
             else:
                 raise InputError(
-                    f"{where} gives no token ids, and {len(alike)} of the model's tokens are spelt "
-                    f"{entry.token!r:.40}. {_ASK_FOR_IDS}, and check that model= is the one that it serves."
+                    f"{where} gives no token ids, and {len(alike)} of the model's tokens are spelt as that of step "
+                    f"{len(tokens)} is. {_ASK_FOR_IDS}, and check that model= is the one that it serves."
                 )
         return tokens
 
@@ -189,9 +210,7 @@ class RolloutReader:
                 "another tokenizer. Give model= the one that it serves."
             )
 
-    def _checked(
-        self, where: str, prompt: list[int], tokens: list[int], logprobs: Sequence[float | None], *more: Any
-    ) -> Rollout:
+    def _checked(self, where: str, prompt: list[int], tokens: list[int], logprobs: Sequence[float | None]) -> Rollout:
         if not prompt:
             raise InputError(f"{where} has an empty prompt. Give all that the model read, with its BOS.")
         if len(tokens) != len(logprobs):
@@ -199,13 +218,29 @@ class RolloutReader:
         self._check_range(where, prompt + tokens)
         if (length := len(prompt + tokens)) > self.max_positions:
             raise InputError(f"{where} has {length:,} tokens, and the model {self.max_positions:,} positions. Cut it.")
-        values = np.array([NOT_GIVEN if value is None or value <= _PLACEHOLDER else value for value in logprobs], float)
+        values = _as_array(logprobs)
         if (values > _SLACK).any():
             raise InputError(
                 f"{where} has a log-probability of {np.nanmax(values):.3g}, and none can be above 0. "
                 "Give natural logarithms, not probabilities, logits or losses."
             )
-        return Rollout(np.array(prompt, np.int32), np.array(tokens, np.int32), values, *more)
+        return Rollout(np.array(prompt, np.int32), np.array(tokens, np.int32), values)
+
+
+def _as_array(logprobs: Sequence[float | None]) -> np.ndarray:
+    """A null is a NaN. So is an infinity, which only an overflow gives to a token that was sampled."""
+    values = np.array(logprobs, float)
+    return np.select([~np.isfinite(values), values <= PLACEHOLDER], [np.nan, NOT_GIVEN], values)
+
+
+def _validated(model: type[_Model], fields: dict[str, Any], where: str) -> _Model:
+    """As `records.validate`, but the error does not repeat the value at fault."""
+    try:
+        return model.model_validate(fields)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        problem = "A value is required" if first["type"] == "missing" else first["msg"]
+        raise InputError(f"{where}: {'.'.join(map(str, first['loc']))}: {problem}.") from None
 
 
 def _unwrapped(row: Any) -> dict[str, Any]:
@@ -220,7 +255,7 @@ def _entries(where: str, choice: _Choice) -> list[_Entry]:
     if choice.logprobs is None:
         if choice.text is not None and not choice.text.strip(_BROKEN):  # it ended before its first whole character
             return []
-        raise InputError(f'{where} has no log-probabilities. Ask with "logprobs": 1, or in a chat with true.')
+        raise _no_logprobs(where)
     if (entries := choice.logprobs.content) is None:
         spellings, logprobs = choice.logprobs.tokens, choice.logprobs.token_logprobs
         if len(spellings) != len(logprobs):
@@ -228,7 +263,13 @@ def _entries(where: str, choice: _Choice) -> list[_Entry]:
         return [_Entry(token=token, logprob=logprob) for token, logprob in zip(spellings, logprobs, strict=True)]
     if any(entry.prob is not None for entry in entries):
         raise InputError(f"{where} has probabilities from after temperature and top-p. Turn post_sampling_probs off.")
+    if any("logprob" not in entry.model_fields_set for entry in entries):
+        raise _no_logprobs(where)
     return entries
+
+
+def _no_logprobs(where: str) -> InputError:
+    return InputError(f'{where} has no log-probabilities. Ask with "logprobs": 1, or in a chat with true.')
 
 
 def _unequal(where: str, tokens: int, logprobs: int) -> InputError:

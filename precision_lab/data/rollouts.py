@@ -3,12 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from precision_lab.data.windows import Window
 
 NOT_GIVEN = -np.inf  # in place of a log-probability. No token that was sampled has it
+PLACEHOLDER = -9999  # how a file says so. It is OpenAI's and vLLM's −∞, and llama.cpp writes the lowest float
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,20 @@ class Rollout:
     logprobs: np.ndarray  # in nats, and float64
     is_confirmed: bool = False  # the engine is known to have read this very prompt, and to share the tokenizer
     cut_tokens: int = 0  # those that followed, and cannot be scored since the engine did not say what one of them was
+    unplaced_nans: int = 0  # those among the cut tokens, or one for an answer that the server refused to write
+    failed_samples: int = 0  # those that it stands in for, since the server could not send them as text
+
+    @classmethod
+    def refused(cls, prompt: Sequence[int]) -> Self:
+        """An answer with a NaN somewhere, of which the server therefore sent nothing."""
+        return cls(np.array(prompt, np.int32), np.zeros(0, np.int32), np.zeros(0), unplaced_nans=1)
 
     def to_json(self) -> str:
-        logprobs = [None if value == NOT_GIVEN else value for value in self.logprobs.tolist()]
-        row = {"prompt_token_ids": self.prompt.tolist(), "token_ids": self.tokens.tolist(), "logprobs": logprobs}
+        values = np.where(self.logprobs == NOT_GIVEN, PLACEHOLDER, self.logprobs).tolist()
+        row: dict[str, Any] = {"prompt_token_ids": self.prompt.tolist(), "token_ids": self.tokens.tolist()}
+        row["logprobs"] = [None if np.isnan(value) else value for value in values]
+        if self.unplaced_nans:
+            row["unplaced_nans"] = self.unplaced_nans
         return json.dumps(row)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import precision_lab as pl
 from precision_lab.data.responses import RolloutReader, read_saved
+from precision_lab.data.rollouts import NOT_GIVEN
 from precision_lab.data.windows import load_tokenizer
 from tests.data.conversations import save_tokenizer
 
@@ -71,9 +72,28 @@ def test_files_may_be_lines_an_array_or_a_folder_of_responses(tmp_path):
     assert [row for _, row in read_saved(str(tmp_path), "utf-8")] == [PLAIN] * 4 + [llama()]
 
 
-def test_placeholders_are_no_log_probabilities_and_nan_is_one():
-    (rollout,) = read(PLAIN | {"logprobs": [-9999.0, None, -3.4028235e38, np.nan]})
-    assert '"logprobs": [null, null, null, NaN]' in rollout.to_json()
+def test_a_null_is_a_nan_and_a_placeholder_is_no_log_probability():
+    (rollout,) = read(PLAIN | {"logprobs": [-9999.0, None, -3.4028235e38, -np.inf]})
+    np.testing.assert_equal(rollout.logprobs, [NOT_GIVEN, np.nan, NOT_GIVEN, np.nan])
+    assert json.loads(rollout.to_json())["logprobs"] == [-9999, None, -9999, None]
+
+
+def test_a_null_past_the_last_token_that_can_be_scored_is_counted_and_stored():
+    row = completion(["c", " ", "\ufffd", "\ufffd"]) | {"prompt": "ab"}
+    row["choices"][0]["logprobs"]["token_logprobs"] = [-1, -1, None, None]
+    (rollout,) = read(row)
+    assert rollout.unplaced_nans == read(json.loads(rollout.to_json()))[0].unplaced_nans == 2
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"error": {"message": "Out of range float values are not JSON compliant: nan", "code": 400}},
+        {"custom_id": "1", "response": {"status_code": 500, "body": "Internal Server Error"}},
+    ],
+)
+def test_a_saved_refusal_to_write_nan_is_one(row):
+    assert [(len(each.tokens), each.unplaced_nans) for each in read(row)] == [(0, 1)]
 
 
 def test_a_rollout_ends_before_a_token_that_the_server_left_out():
@@ -100,14 +120,21 @@ def test_a_rollout_ends_before_a_token_that_the_server_left_out():
         (IDS, "logprobs: A value is required"),
         ({"text": "a"}, "neither a row.*It has: text"),
         (completion(), "does not say what its prompt was"),
-        (completion(["c", "word", "d", "e"]) | {"prompt": "ab"}, "0 of the model's tokens are spelt 'word'"),
+        (
+            completion(["c", "secret", "d", "e"]) | {"prompt": "ab"},
+            "0 of the model's tokens are spelt as that of step 1",
+        ),
         ({"choices": [{"logprobs": None}]}, "has no log-probabilities"),
         ({"choices": [{"logprobs": {"content": [{"id": 1, "prob": 0.5}]}}]}, "post_sampling_probs"),
-        (llama("wxyz"), "is 'w' to the server, and 'c' to the model's tokenizer"),
+        (llama(["secret"] * 4), "spell 4 tokens differently, first at step 0"),
+        ({"choices": "secret"}, "choices: Input should be a valid list"),
+        ({"choices": [{"logprobs": {"content": [{"id": 1}]}}]}, "has no log-probabilities"),
+        ({"error": "Out of memory"}, "neither a row"),
         (llama(read=3), "read 3 tokens of a prompt that has 2, so it added a BOS"),
         (llama(made=2), "echo"),
     ],
 )
 def test_refusals(row, message):
-    with pytest.raises(pl.InputError, match=f"^here.*{message}"):
+    with pytest.raises(pl.InputError, match=f"^here.*{message}") as caught:
         read(row)
+    assert "secret" not in str(caught.value)

@@ -1,6 +1,5 @@
 import json
 import shlex
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,15 +8,12 @@ from numpy.testing import assert_allclose
 from scipy.special import log_softmax
 
 import precision_lab as pl
-from precision_lab.analysis.rollouts import summarise
 from precision_lab.data.rollouts import Rollout
 from precision_lab.devices.compiler import get_backend
 from precision_lab.evaluation.programs import Programs
 from precision_lab.models.pretrained import open_pretrained
 from precision_lab.models.staged import read_weights
-from precision_lab.studies.commands import next_step
-from precision_lab.studies.engine_mismatch import findings
-from precision_lab.studies.engine_mismatch.keys import Config
+from precision_lab.studies.engine_mismatch.judging import Expectation, judge
 from precision_lab.studies.engine_mismatch.misreadings import check_reading
 from precision_lab.studies.engine_mismatch.scoring import score
 from tests.data.conversations import save_tokenizer
@@ -89,7 +85,7 @@ def expected_of(forward, rollouts):
 def drifting(tiny, engine, tmp_path_factory):
     folder, rollouts = tmp_path_factory.mktemp("drifting"), engine(noisy(0.3))
     rollouts[1].logprobs[3] = -9999
-    keys = {"rollouts": saved(folder / "r.jsonl", rollouts), "fail_on": "unexplained"}
+    keys = {"rollouts": saved(folder / "r.jsonl", rollouts), "regimes": "bf16", "fail_on": "unexplained"}
     return pl.run("engine_mismatch", model=tiny, out=folder, **keys), rollouts
 
 
@@ -136,47 +132,21 @@ def test_the_findings_open_with_the_verdict_the_cause_and_a_command(drifting):
     assert page.count("<svg") >= 3 and "The worst tokens" in page and "could not be" not in page
 
 
-def table(**errors):
-    index = pd.MultiIndex.from_product([range(4), range(32)], names=["rollout", "step"])
-    return pd.DataFrame({name: np.resize(error, 128) - 3.0 for name, error in errors.items()}, index)
-
-
-@pytest.mark.parametrize(
-    ("errors", "verdict", "cause", "keys"),
-    [
-        ({"engine": 0.5, "bf16": 0.25, "fp16": 0.01}, "explained", "bf16 alone", "exp=kl_vs_fp32 model=m regimes=bf16"),
-        ({"engine": 0.5, "bf16": 0.01, "q.gguf": 0.5}, "explained", "same errors", 'candidates=["a b/q.gguf"]'),
-        ({"engine": 0.5, "q.gguf": [0.5, -0.5]}, "explained", "may serve another file", "exp=kl_vs_fp32"),
-        ({"engine": 0.51, "bf16": 0.25, "fp16": np.nan}, "unexplained", "4 bits", "candidates="),
-        ({"engine": [0, np.nan], "bf16": 0.25}, "unexplained: it gives NaN for 64", "overflow", "regimes=fp16"),
-        ({"engine": np.linspace(0, 0.2, 32), "bf16": 0.01}, "unexplained", "builds up", "candidates="),
-        ({"engine": np.repeat([0.01, 0.01, 0.9, 0.01], 32), "bf16": 0.01}, "unexplained", "rollout 2 has", "exp=x"),
-        ({"engine": 1e-6}, "unexplained", "harmless", "regimes=fp64"),
-    ],
-)
-def test_verdicts_causes_and_next_steps(errors, verdict, cause, keys):
-    logprobs, config = table(**{"engine": 0, "fp32": 0} | errors), Config(model="m", candidates="a b/q.gguf")
-    found, step = findings.answer(config, logprobs, summarise(logprobs), partial(next_step, experiment="x"))
-    assert found[0].startswith(f"The engine is {verdict}") and cause in found[1] and keys in step
-
-
-def test_a_candidates_wrong_setting_is_not_called_rounding(engine, copy_checkpoint, tiny, tmp_path):
-    (file := tmp_path / "rollouts.jsonl").write_text("\n".join(each.to_json() for each in engine()))
-    model = copy_checkpoint(rms_norm_eps=1.0)  # so that the file which is served has another
-    run = pl.run("engine_mismatch", model=model, candidates=tiny, regimes="fp32", rollouts=file, out=tmp_path)
-    verdict, cause, remark, _ = run.answer
-    assert "is explained" in verdict and "may not be rounding" in cause and "epsilon is" in remark
-
-
 @pytest.fixture(scope="module")
 def check(tiny):
     model = open_pretrained(str(tiny))
     programs = Programs(model, get_backend())
 
     def rescore(rollouts):
-        return score(model, programs, rollouts, [FP32]).logprobs
+        return score(model, programs, rollouts, [FP32]).logprobs.fp32
 
-    return lambda rollouts: check_reading(score(model, programs, rollouts, [FP32, BF16]), rollouts, rescore, BOS)
+    def check(rollouts):
+        scores = score(model, programs, rollouts, [FP32, BF16])
+        judgement = judge(scores.logprobs, [Expectation("bf16", "fp32", "bf16")], 0, is_named=True)
+        check_reading(scores, judgement, rollouts, rescore, BOS)
+        return judgement.verdict
+
+    return check
 
 
 @pytest.mark.parametrize(
@@ -193,8 +163,11 @@ def test_sampling_settings_are_found_out(check, engine, settings):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda logprobs: logprobs / np.log(10), "base 10"),
-        (lambda logprobs: logprobs / np.log(2), "base 2"),
+        (lambda logprobs: logprobs / np.log(10), "if logarithms to base 10:"),
+        (lambda logprobs: logprobs / 0.6, "1.67, as they are if divided by a temperature of 0.6 after the softmax:"),
+        (lambda logprobs: logprobs / 0.7, "1.43, as they are if divided by a temperature of 0.7 after the softmax:"),
+        (lambda logprobs: logprobs * 1.38, "by a factor of 1.38:"),
+        (lambda logprobs: logprobs / np.log(2), "if logarithms to base 2:"),
         (lambda logprobs: np.roll(logprobs, 1), "the previous token's"),
         (lambda logprobs: np.roll(logprobs, -1), "the next token's"),
         (lambda logprobs: np.where(np.arange(len(logprobs)) == 5, 0, logprobs), "exactly 0 for 4 tokens"),
@@ -218,9 +191,40 @@ def test_another_tokenizer_is_found_out(check, engine):
         check(rollouts)
 
 
-@pytest.mark.parametrize("size", [0, 0.05, 1])
-def test_real_error_is_taken_for_no_misreading(check, engine, size):
-    assert check(engine(noisy(size))) == []
+@pytest.mark.parametrize(("size", "verdict"), [(0, "explained"), (0.2, "unexplained"), (1, "unexplained")])
+def test_real_error_is_taken_for_no_misreading(check, engine, size, verdict):
+    assert check(engine(noisy(size))) == verdict
+
+
+def test_a_cause_that_fits_only_in_part_is_not_named(check, engine):
+    assert check(altered(engine(noisy(0.5)), lambda logprobs: logprobs * 1.4)) == "unexplained"
+
+
+def test_no_precision_is_assumed_and_no_token_is_quoted(tiny, engine, tmp_path):
+    file = saved(tmp_path / "r.jsonl", engine(noisy(0.003)))
+    run = pl.run("engine_mismatch", model=tiny, rollouts=file, fail_on="unexplained", out=tmp_path)
+    assert list(run.summary.regime) == ["engine", "fp32"] and run.summary.verdict[0] == "unverified"
+    assert run.manifest["gate_tripped"] and run.answer[-1].endswith("regimes=YOUR_REGIME")
+    assert "The worst token is at step" in "".join(run.notes)
+    named = pl.run(run.path / "config.yaml", regimes="bf16")
+    assert named.summary.verdict[0] == "explained" and not named.manifest["gate_tripped"]
+
+
+def test_a_coarse_file_explains_an_engine_that_runs_it_and_no_other(tiny, engine, forward, copy_checkpoint, tmp_path):
+    """`tiny` is the file that is served. The original lies far from it, and from every one of these engines."""
+    original = copy_checkpoint(rms_norm_eps=1.0)
+    keys = {"model": original, "candidates": tiny, "regimes": "bf16", "out": tmp_path}
+    rollouts = engine(noisy(0.2))
+    run = pl.run("engine_mismatch", rollouts=saved(tmp_path / "r.jsonl", rollouts), **keys)
+    found, file = run.summary.iloc[0], run.summary.iloc[-1]
+    assert found.verdict == "unexplained" and found.logprob_rmse < 2 * file.logprob_rmse
+    gaps = np.array([each.logprobs for each in rollouts]) - expected_of(forward, rollouts)
+    assert (found.judged_by, found.distance) == (tiny.name, pytest.approx(np.sqrt(np.mean(gaps**2)), rel=1e-4))
+    assert list(run.summary.regime) == ["engine", "fp32", "bf16", tiny.name]
+
+    run = pl.run("engine_mismatch", rollouts=saved(tmp_path / "r.jsonl", engine(noisy(0.003))), **keys)
+    verdict, cause, *_, remark, _ = run.answer
+    assert "is explained" in verdict and "may not be rounding" in cause and "epsilon is" in remark
 
 
 def test_a_regime_explains_its_own_sampler_and_store_tokens_is_honoured(tiny, tmp_path):
@@ -256,6 +260,20 @@ def test_rollouts_survive_a_server_that_fails_midway(cli, tiny, engine, forward,
         assert_allclose(tokens.logprob_fp32, expected_of(forward, rollouts).ravel(), atol=2e-5)
 
 
+@pytest.mark.parametrize("answered", [ROWS, 0])
+def test_a_refusal_to_write_nan_fails_the_gate_and_is_kept(cli, tiny, engine, tmp_path, answered):
+    keys = ["run", "exp=engine_mismatch", f"model={tiny}", "regimes=bf16", "fail_on=unexplained"]
+    with scripted(*map(answer, engine()[:answered]), (500, b"Internal Server Error", {})) as (url, requests):
+        status, printed = cli(*keys, f"endpoint={url}/sk-secret")
+    (folder,) = (tmp_path / "results").iterdir()
+    assert status == 1 and "gives NaN" in printed and len(requests) == 6
+    assert pd.read_csv(folder / "summary.csv").nonfinite_tokens[0] == 6 - answered
+    assert b"sk-secret" not in b"".join(file.read_bytes() for file in folder.rglob("*.*")) + printed.encode()
+    assert cli(*keys, f"rollouts={folder / 'rollouts.jsonl'}", "out=again")[0] == 1
+    assert cli("diff", "results", "again")[0] == 0
+    assert "Give endpoint= again" in cli("run", f"exp={folder / 'config.yaml'}")[1]
+
+
 def test_a_server_that_hangs_at_once_leaves_nothing(refusal, tiny):
     with scripted("hang") as (url, _):
         assert "timeout=" in refusal("run", "exp=engine_mismatch", f"model={tiny}", f"endpoint={url}", "timeout=0.1")
@@ -269,6 +287,8 @@ def test_a_server_that_hangs_at_once_leaves_nothing(refusal, tiny):
         (["rollouts=a"], "There is no file a"),
         (["endpoint=http://me:secret@HERE"], "no password"),
         (["endpoint=http://HERE/v1?key=secret"], "no password or query"),
+        (["endpoint=[http://me:secret@HERE]"], "no password"),
+        (["rollouts=http://me:secret@HERE"], "no URL"),
         (["endpoint=HERE"], "base URL"),
         (["sampler=bf16", "candidates=some/engine"], "another `name`"),
         (["sampler=bf16", "new_tokens=600"], "Lower new_tokens"),

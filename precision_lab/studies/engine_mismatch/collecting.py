@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -78,9 +79,13 @@ def kept_in(path: Path, rollouts: Iterable[Rollout]) -> Iterator[Rollout]:
 
 def _fetch(config: Config, prompts: Sequence[Window], reader: RolloutReader) -> Iterator[Rollout]:
     endpoint = Endpoint(str(config.endpoint), config.served_model, KEY_VARIABLE, config.timeout, config.retries)
-    responses = endpoint.complete([prompt.tokens.tolist() for prompt in prompts], config.new_tokens, config.seed)
-    for number, response in enumerate(responses, 1):
-        yield from reader.read(f"Answer {number} of {endpoint.url}", response)
+    asked = [prompt.tokens.tolist() for prompt in prompts]
+    for number, answer in enumerate(endpoint.complete(asked, config.new_tokens, config.seed)):
+        if answer.response is None:
+            rollouts = [Rollout.refused(asked[number])]
+        else:
+            rollouts = list(reader.read(f"Answer {number + 1} of {endpoint.name}", answer.response))
+        yield from (replace(rollout, failed_samples=answer.failed_samples) for rollout in rollouts)
 
 
 def _reader(tokenizer: Tokenizer, shape: DecoderConfig) -> RolloutReader:

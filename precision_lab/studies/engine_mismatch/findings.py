@@ -4,18 +4,23 @@ from typing import Any
 
 import pandas as pd
 
-from precision_lab.analysis.rollouts import ENGINE, REFERENCE, TOLERANCE, rms
+from precision_lab.analysis.budgets import FEWEST_POSITIONS
+from precision_lab.analysis.rollouts import ENGINE, REFERENCE, rms
 from precision_lab.data.rollouts import NOT_GIVEN, Rollout
 from precision_lab.report.numbers import count_of, percent, scientific
 from precision_lab.report.tables import Cells, by_column
 from precision_lab.studies.commands import check_the_weights, next_step
 from precision_lab.studies.engine_mismatch.causes import FEW_TOKENS, likely_cause
+from precision_lab.studies.engine_mismatch.judging import FP32_NOISE, Fit, Judgement
 from precision_lab.studies.engine_mismatch.keys import Config
 
-METHOD = (
-    "Each regime and candidate scores the engine's tokens in one pass, as a trainer would. The engine is explained if "
-    f"its RMS error is at most {TOLERANCE} times the largest of theirs, so a fault that adds less goes unseen."
-)
+
+def method(fit: Fit) -> str:
+    return (
+        "Each regime and candidate scores the engine's tokens in one pass, as a trainer would. The engine is explained "
+        f"if it lies at most {fit.expectation.tolerance:g} times as far from the weights that it is meant to run as "
+        "rounding takes them, so a fault that adds less goes unseen."
+    )
 
 
 def display(summary: pd.DataFrame, trainers: pd.DataFrame, clip: float) -> pd.DataFrame:
@@ -43,7 +48,7 @@ def display(summary: pd.DataFrame, trainers: pd.DataFrame, clip: float) -> pd.Da
 def answer(
     config: Config,
     logprobs: pd.DataFrame,
-    summary: pd.DataFrame,
+    judgement: Judgement,
     again: Callable[..., str],
     set_otherwise: Collection[str] = (),
 ) -> tuple[list[str], str]:
@@ -51,32 +56,51 @@ def answer(
 
     The candidates that are `set_otherwise` differ from the original by more than their precision.
     """
-    engine, rows = next(summary.itertuples()), summary.set_index("regime").drop(ENGINE)
-    errors, broken = rows.logprob_rmse.dropna().sort_values(), rows.index[rows.nonfinite_tokens > 0]
-    opening = f"The engine is {engine.verdict}:"
+    fit, broken = judgement.best, [name for name in logprobs if name != ENGINE and logprobs[name].isna().any()]
+    opening, expectation = f"The engine is {judgement.verdict}:", fit.expectation
     if REFERENCE in broken:
         return (
             [f"{opening} fp32 itself gives non-finite logits, so the fault is in the checkpoint."],
             check_the_weights(config),
         )
     aside = [f"{name} gives non-finite logits on these tokens, and so explains nothing." for name in broken]
-    if engine.nonfinite_tokens:
+    if judgement.nans:
+        sentences, step = of_nans(config, int(logprobs[ENGINE].isna().sum()), len(logprobs), judgement.nans)
+        return [*sentences, *aside], step
+    if expectation.exact in broken:
+        step = next_step("look for weights that are not finite", "checkpoint_audit", model=_file_of(config, fit))
+        return [f"{opening} no file that it is meant to run gives finite logits to hold it against.", *aside], step
+
+    weights = expectation.row if expectation.is_of_candidate else REFERENCE
+    gap = f"{opening} its log-probabilities lie {scientific(fit.distance)} nats (RMS) from those of {weights}"
+    if judgement.verdict == "explained":
+        doubt = f"The cause may not be rounding: {weights} explains it, but with other settings than the original's."
+        cause = doubt if expectation.row in set_otherwise else _rounding(logprobs, fit)
+        keys = _keys_of(config, expectation.row)
+        step = next_step("see which layers lose most", "kl_vs_fp32", model=config.model, **keys)
+        return [f"{gap}.", cause, *_if_finer(judgement), *aside], step
+    if fit.holds:
+        few = f"{gap}, but on only {count_of(len(logprobs), 'token')}, and a pass needs {FEWEST_POSITIONS}."
+        return [few, *aside], "Next, score some hundreds of tokens: give more rollouts, or raise samples or new_tokens."
+    if not config.names_a_precision:
         return [
-            f"{opening} it gives NaN for {engine.nonfinite_tokens:,} of {count_of(engine.tokens, 'token')}.",
-            "The likely cause is an overflow, as FP16 has in a model that was trained in BF16.",
-            *aside,
-        ], next_step("find where", "activation_audit", model=config.model, regimes=[config.sampler or "fp16"])
-    gap = f"{opening} its log-probabilities lie {scientific(engine.logprob_rmse)} nats (RMS) from fp32's"
-    if engine.verdict == "explained":
-        enough = errors.index[TOLERANCE * errors >= engine.logprob_rmse][0]
-        doubt = f"The cause may not be rounding: {enough} explains it, but with other settings than the original's."
-        return (
-            [gap + ".", doubt if enough in set_otherwise else _rounding(config, logprobs, enough), *aside],
-            next_step("see which layers lose most", "kl_vs_fp32", model=config.model, **_keys_of(config, enough)),
-        )
-    widest, most, cause = errors.index[-1], errors.iloc[-1], likely_cause(config, logprobs)
-    against = f"{engine.logprob_rmse / most:,.1f} times as far as those of {widest}" if most else "and no row's do"
-    return [f"{gap}, {against}.", cause.sentence, *aside], again(cause.purpose, **dict(cause.keys))
+            f"{gap}, and its precision was not named.",
+            "None is assumed, since a gap that is rounding in BF16 is a fault in FP16.",
+        ], again("name the regime that it runs in, or give its file as candidates=", regimes="YOUR_REGIME")
+    cause_and_test = likely_cause(config, logprobs, fit)
+    step = again(cause_and_test.purpose, **dict(cause_and_test.keys))
+    return [f"{gap}, {_against(fit)}.", cause_and_test.sentence, *aside], step
+
+
+def of_nans(config: Config, placed: int, tokens: int, nans: int) -> tuple[list[str], str]:
+    """Of the engine's `nans`, so many are `placed` at one of the scored `tokens`."""
+    deeds = [f"gives NaN for {placed:,} of {count_of(tokens, 'token')}"] if placed else []
+    if nans > placed:
+        deeds.append(f"gives NaN at least {count_of(nans - placed, 'time')} in answers that could not be read whole")
+    return [
+        f"The engine is unexplained: it {', and '.join(deeds)}.",
+        "No cause was confirmed. The likely cause is an overflow, as FP16 has in a model that was trained in BF16.",
+    ], next_step("look for one", "activation_audit", model=config.model, regimes=[config.sampler or "fp16"])
 
 
 def details(trainers: pd.DataFrame, worst_tokens: pd.DataFrame, clip: float) -> list[str]:
@@ -84,13 +108,12 @@ def details(trainers: pd.DataFrame, worst_tokens: pd.DataFrame, clip: float) -> 
     trainer, token = trainers.iloc[min(1, len(trainers) - 1)], worst_tokens.iloc[0]
     if math.isnan(trainer.logprob_rmse):
         return []
-    spelling = f", {token.token!r}," if "token" in token else ""
     return [
         f"A trainer in {trainer.regime} would start with importance ratios of {_ratio(trainer.ratio_min)} to "
         f"{_ratio(trainer.ratio_max)} a token, and {_ratio(trainer.sequence_ratio_min)} to "
         f"{_ratio(trainer.sequence_ratio_max)} a rollout. That puts {percent(trainer.tokens_clipped)} of tokens and "
         f"{percent(trainer.sequences_clipped)} of rollouts outside 1 ± {clip:g} before any update.",
-        f"The worst token{spelling} is at step {token.step:.0f} of rollout {token.rollout:.0f}: its log-probability "
+        f"The worst token is at step {token.step:.0f} of rollout {token.rollout:.0f}: its log-probability "
         f"is {token.logprob:.4f} to the engine and {token.logprob_fp32:.4f} to fp32.",
     ]
 
@@ -99,30 +122,61 @@ def omissions(rollouts: Sequence[Rollout], scored: int) -> list[str]:
     sentences = []
     if missing := sum(int((each.logprobs == NOT_GIVEN).sum()) for each in rollouts):
         sentences.append(
-            f"Left out: {count_of(missing, 'token')} with null or a placeholder such as -9999 for a log-probability."
+            f"Left out: {count_of(missing, 'token')} whose log-probability is a placeholder such as -9999."
         )
     if cut := [each.cut_tokens for each in rollouts if each.cut_tokens]:
         sentences.append(
             f"Left out: the last {count_of(sum(cut), 'token')} of {count_of(len(cut), 'rollout')}, from one that the "
             "server did not identify, as happens with a part of a multi-byte character."
         )
-    if scored < FEW_TOKENS:
+    if refused := sum(1 for each in rollouts if each.unplaced_nans and not (len(each.tokens) or each.cut_tokens)):
+        sentences.append(
+            f"In place of {count_of(refused, 'answer')}, the server gave the error with which vLLM and SGLang refuse "
+            "to write a NaN. Its log should confirm that, with the words “Out of range float values”."
+        )
+    if failed := sum(each.failed_samples for each in rollouts):
+        sentences.append(f"Drawn anew: {count_of(failed, 'sample')} that the server could not send as text.")
+    if FEWEST_POSITIONS <= scored < FEW_TOKENS:
         sentences.append(f"On only {count_of(scored, 'token')}, the verdict may be chance. Score some hundreds.")
     return sentences
 
 
-def _rounding(config: Config, logprobs: pd.DataFrame, row: str) -> str:
-    """Stored weights err alike in every engine, where rounded activations do not."""
-    own, apart = (rms(logprobs[row] - logprobs[other]) for other in (REFERENCE, ENGINE))
-    sentence = f"The likely cause is rounding: {row} alone lies {scientific(own)} nats from fp32."
-    if apart < own / 2:
-        return f"{sentence} The engine makes the same errors, to within {scientific(apart)}."
-    if row in [each.label for each in config.candidates]:
+def _rounding(logprobs: pd.DataFrame, fit: Fit) -> str:
+    expectation, from_fp32 = fit.expectation, rms(logprobs[fit.expectation.row] - logprobs[REFERENCE])
+    if expectation.is_of_candidate:
         return (
-            f"{sentence} But it lies {scientific(apart)} from the engine, which thus rounds activations too, "
-            "or may serve another file."
+            f"The likely cause is rounding: {expectation.rounding} alone move that file by {scientific(fit.expected)} "
+            f"nats. The file itself lies {scientific(from_fp32)} from fp32."
         )
+    if expectation.row == REFERENCE:
+        return "The likely cause is harmless: FP32 differs from itself by this much when its sums go in another order."
+    sentence = f"The likely cause is rounding: {expectation.row} alone lies {scientific(from_fp32)} nats from fp32."
+    if (apart := rms(logprobs[expectation.row] - logprobs[ENGINE])) < from_fp32 / 2:
+        return f"{sentence} The engine makes the same errors, to within {scientific(apart)}."
     return sentence
+
+
+def _if_finer(judgement: Judgement) -> list[str]:
+    """Where a file may run in either of two precisions, and only the coarser explains the engine."""
+    best = judgement.best.expectation
+    return [
+        f"With {fit.expectation.rounding} it would be unexplained. If it has those, name them in regimes=."
+        for fit in judgement.fits
+        if best.is_of_candidate and fit.expectation.row == best.row and not fit.holds and fit.expected > 0
+    ]
+
+
+def _against(fit: Fit) -> str:
+    if not fit.expected > FP32_NOISE / fit.expectation.tolerance:
+        return "and no rounding that was named accounts for any of that"
+    times = f"{fit.distance / fit.expected:,.1f} times as far as"
+    if fit.expectation.is_of_candidate:
+        return f"{times} {fit.expectation.rounding} move that file"
+    return f"{times} those of {fit.expectation.row}"
+
+
+def _file_of(config: Config, fit: Fit) -> str:
+    return next(each.model for each in config.candidates if each.label == fit.expectation.row)
 
 
 def _keys_of(config: Config, row: str) -> dict[str, Any]:
@@ -130,7 +184,7 @@ def _keys_of(config: Config, row: str) -> dict[str, Any]:
         if each.label == row:
             keys = each.model_dump(mode="json", exclude_defaults=True)
             return {"regimes": "fp32", "candidates": [keys if len(keys) > 1 else each.model]}
-    return {"regimes": [regime for regime in config.regimes if regime.name == row]}
+    return {"regimes": [regime for regime in config.rows if regime.name == row]}
 
 
 def _ratio(value: float) -> str:

@@ -1,6 +1,6 @@
 """Gaps that come from what the engine reported, and not from what it computed. They are refused.
 
-Each suspicion is tested by undoing it. It stands only if that takes the gap away.
+Each suspicion is tested by undoing it. It is named only if it fits, which is to take the gap away.
 """
 
 import math
@@ -10,18 +10,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from precision_lab.analysis.rollouts import ENGINE, REFERENCE, allowance, rms
+from precision_lab.analysis.rollouts import ENGINE, REFERENCE, rms
 from precision_lab.analysis.shaping import fit_shaping
-from precision_lab.data.rollouts import Rollout
+from precision_lab.data.rollouts import PLACEHOLDER, Rollout
 from precision_lab.errors import InputError
 from precision_lab.report.numbers import count_of, scientific
+from precision_lab.studies.engine_mismatch.judging import FP32_NOISE, Judgement
 from precision_lab.studies.engine_mismatch.scoring import Scores
 
-Rescore = Callable[[Sequence[Rollout]], pd.DataFrame]  # the log-probabilities of other rollouts, with FP32's
+Rescore = Callable[[Sequence[Rollout]], pd.Series]  # other rollouts, by the weights that the engine is meant to run
 
-FEWEST_TOKENS = 16  # on fewer, some setting or other fits by chance
+_FEWEST_TOKENS = 16  # on fewer, some setting or other fits by chance
 _ENOUGH_TOKENS = 64  # on fewer, chance can still take much of a gap away
-_MOST, _MUCH = 1 / 3, 3 / 4  # shares of a gap that are left once a suspicion is undone
+_NEARLY_ALL, _MOST, _MUCH = 1 / 10, 1 / 3, 3 / 4  # shares of a gap that are left once a suspicion is undone
+_AS_GOOD = 1.15  # times the gap that the best factor leaves, which a round one may leave
 _CHANCE = 0.75  # of log(vocabulary): a mean loss above this is that of random tokens
 _UNRELATED = 1.5  # nats a token, by which a model finds another's tokens less likely than that one did
 _RESCORED = 4  # rollouts
@@ -35,73 +37,97 @@ class _Suspicion:
     after: float
     tokens: int
 
-    def stands(self, allowed: float) -> bool:
-        """It takes most of the gap away, or much of it where precision then explains the rest."""
-        is_enough = self.after <= allowed and self.tokens >= _ENOUGH_TOKENS
-        return self.after < (_MUCH if is_enough else _MOST) * self.before
+    def fits(self, allowed: float) -> bool:
+        """It takes nearly all of the gap away, or a good part of it where precision explains the rest."""
+        if self.before <= FP32_NOISE:
+            return False
+        if self.after > allowed:
+            return self.after < _NEARLY_ALL * self.before
+        return self.after < (_MUCH if self.tokens >= _ENOUGH_TOKENS else _MOST) * self.before
 
-    def __str__(self) -> str:
-        return f"allowing for that takes the gap from {scientific(self.before)} to {scientific(self.after)} nats"
+    def refusal(self) -> InputError:
+        return InputError(
+            f"This is no mismatch to measure. It seems that {self.fault}: allowing for that takes the gap from "
+            f"{scientific(self.before)} to {scientific(self.after)} nats. {self.way_out}"
+        )
 
 
-def check_reading(scores: Scores, rollouts: Sequence[Rollout], rescore: Rescore, bos: int | None) -> list[str]:
-    """Raises for a misreading. Returns a sentence for each that may be only a part of the gap."""
-    logprobs = scores.logprobs.dropna(subset=[ENGINE, REFERENCE]).dropna(axis=1)
-    if len(logprobs) < FEWEST_TOKENS:
-        return []
-    errors = logprobs.sub(logprobs[REFERENCE], axis=0).apply(rms)
-    allowed, doubts = allowance(errors), []
-    # Among the sources, the one that the engine really runs leaves the least noise to see through.
-    nearest = logprobs.drop(columns=ENGINE).sub(logprobs[ENGINE], axis=0).apply(rms).idxmin()
-    suspicions = [*_units_and_shifts(logprobs, nearest), *_shaping(logprobs, scores.logits[nearest], nearest)]
-    for each in sorted(suspicions, key=lambda each: each.after / (each.before or 1)):
-        doubts += _judge(each, allowed)
+def check_reading(
+    scores: Scores, judgement: Judgement, rollouts: Sequence[Rollout], rescore: Rescore, bos: int | None
+) -> None:
+    """Raises for a misreading. A NaN is none, and is not to be hidden behind one."""
+    logprobs, exact = scores.logprobs.dropna(axis=1), judgement.best.expectation.exact
+    if judgement.nans or len(logprobs) < _FEWEST_TOKENS or not {REFERENCE, exact} <= set(logprobs):
+        return
+    fitting = []
+    for source, allowed in _likeliest_sources(logprobs, judgement).items():
+        reported, expected = logprobs[ENGINE], logprobs[source]
+        suspicions = [*_factor(reported, expected), *_shifts(reported, expected)]
+        suspicions += _shaping(reported, expected, scores.logits[source])
+        fitting += [each for each in suspicions if each.fits(allowed)]
+    if fitting:
+        raise min(fitting, key=lambda each: each.after / each.before).refusal()
     _check_zeros(logprobs)
-    if errors[ENGINE] > allowed and (unconfirmed := [n for n, each in enumerate(rollouts) if not each.is_confirmed]):
-        numbers = sorted(set(unconfirmed) & set(logprobs.index.unique("rollout")))[:_RESCORED]
-        few, theirs = [rollouts[number] for number in numbers], logprobs.loc[numbers]
-        if len(theirs) >= FEWEST_TOKENS and not scores.logits.empty:
-            _check_tokenizer(theirs, few, rescore, vocabulary=len(scores.logits.iloc[0, 0]))
-            for each in _other_openings(theirs, few, rescore, bos):
-                doubts += _judge(each, allowed)
-    return doubts[:1]
+
+    unconfirmed = [number for number in logprobs.index.unique("rollout") if not rollouts[number].is_confirmed]
+    if judgement.best.holds or not unconfirmed or scores.logits.empty:
+        return
+    few, theirs = [rollouts[number] for number in unconfirmed[:_RESCORED]], logprobs.loc[unconfirmed[:_RESCORED]]
+    if len(theirs) >= _FEWEST_TOKENS:
+        _check_tokenizer(theirs[ENGINE], theirs[exact], few, rescore, vocabulary=len(scores.logits.iloc[0, 0]))
+        for each in _other_openings(theirs[ENGINE], theirs[exact], few, rescore, bos):
+            if each.fits(judgement.best.allowed):
+                raise each.refusal()
 
 
-def _judge(suspicion: _Suspicion, allowed: float) -> list[str]:
-    if suspicion.stands(allowed):
-        raise InputError(
-            f"This is no mismatch to measure. It seems that {suspicion.fault}: {suspicion}. {suspicion.way_out}"
-        )
-    is_partial = suspicion.after < _MUCH * suspicion.before
-    return [f"A part of the gap may be that {suspicion.fault}: {suspicion}. {suspicion.way_out}"] * is_partial
+def _likeliest_sources(logprobs: pd.DataFrame, judgement: Judgement) -> dict[str, float]:
+    """Each set of weights, and its rounding that lies nearest to the engine, with the gap that is allowed from them.
+
+    One of these leaves the least noise to see through.
+    """
+    sources = {}
+    for exact in dict.fromkeys(fit.expectation.exact for fit in judgement.fits if fit.expectation.exact in logprobs):
+        fits = [fit for fit in judgement.fits if fit.expectation.exact == exact]
+        names = [exact, *(fit.expectation.rounded for fit in fits if fit.expectation.rounded in logprobs)]
+        nearest = min(names, key=lambda name: rms(logprobs[name] - logprobs[ENGINE]))
+        sources[exact] = sources[nearest] = max(fit.allowed for fit in fits)
+    return sources
 
 
-def _units_and_shifts(logprobs: pd.DataFrame, nearest: str) -> Iterator[_Suspicion]:
-    reported, expected = logprobs[ENGINE], logprobs[nearest]
-    before = rms(reported - expected)
-    for base in (2, 10):
-        after = rms(reported * math.log(base) - expected)
-        yield _Suspicion(
-            f"the logarithms are to base {base}", f"Multiply them by ln {base}.", before, after, len(logprobs)
-        )
+def _factor(reported: pd.Series, expected: pd.Series) -> Iterator[_Suspicion]:
+    """Any factor is fitted. Another base, or a temperature, is named only if its own factor does as well."""
+    if reported @ expected <= 0:
+        return
+    factor = (reported @ reported) / (reported @ expected)
+    after, temperature = rms(reported / factor - expected), round(20 / factor) / 20
+    causes = {f"logarithms to base {base}": 1 / math.log(base) for base in (2, 10)}
+    if 0 < temperature <= 2:
+        causes[f"divided by a temperature of {temperature:g} after the softmax"] = 1 / temperature
+    named = [cause for cause, its in causes.items() if rms(reported / its - expected) <= _AS_GOOD * after + FP32_NOISE]
+    fault = f"the log-probabilities are off by a factor of {factor:.3g}"
+    if named:
+        fault += f", as they are if {' or '.join(named)}"
+    way_out = "Give natural logarithms, with no factor."
+    yield _Suspicion(fault, way_out, rms(reported - expected), after, len(reported))
+
+
+def _shifts(reported: pd.Series, expected: pd.Series) -> Iterator[_Suspicion]:
     for shift, whose in [(1, "next"), (-1, "previous")]:
-        if len(gaps := (reported.groupby("rollout").shift(shift) - expected).dropna()) >= FEWEST_TOKENS:
-            way_out = "Line logprobs up with token_ids."
-            yield _Suspicion(f"each log-probability is the {whose} token's", way_out, before, rms(gaps), len(gaps))
+        if len(gaps := (reported.groupby("rollout").shift(shift) - expected).dropna()) >= _FEWEST_TOKENS:
+            fault, way_out = f"each log-probability is the {whose} token's", "Line logprobs up with token_ids."
+            yield _Suspicion(fault, way_out, rms((reported - expected)[gaps.index]), rms(gaps), len(gaps))
 
 
-def _shaping(logprobs: pd.DataFrame, logits: pd.Series, nearest: str) -> Iterator[_Suspicion]:
-    if len(own := logprobs[logprobs.index.isin(logits.index)]) >= FEWEST_TOKENS:
-        expected, reported = own[nearest].to_numpy(), own[ENGINE].to_numpy()
-        shaping, after = fit_shaping(np.stack(logits[own.index]), expected, reported)
-        yield _Suspicion(
-            f"the log-probabilities were taken after sampling settings, about {shaping}",
-            "Sample at temperature 1 with no top-p or top-k, or have the engine report raw log-probabilities."
-            + " If it did, it scales its logits wrongly." * (shaping.temperature != 1),
-            rms(reported - expected),
-            after,
-            len(own),
-        )
+def _shaping(reported: pd.Series, expected: pd.Series, logits: pd.Series) -> Iterator[_Suspicion]:
+    if len(logits) < _FEWEST_TOKENS:
+        return
+    reported, expected = reported[logits.index], expected[logits.index]
+    shaping, after = fit_shaping(np.stack(logits), expected.to_numpy(), reported.to_numpy())
+    way_out = "Sample at temperature 1 with no top-p or top-k, or have the engine report raw log-probabilities."
+    if shaping.temperature != 1:
+        way_out += " If it did, it scales its logits wrongly."
+    fault = f"the log-probabilities were taken after sampling settings, about {shaping}"
+    yield _Suspicion(fault, way_out, rms(reported - expected), after, len(logits))
 
 
 def _check_zeros(logprobs: pd.DataFrame) -> None:
@@ -112,16 +138,18 @@ def _check_zeros(logprobs: pd.DataFrame) -> None:
         raise InputError(
             f"The log-probability is exactly 0 for {count_of(sum(is_filler), 'token')} that the model finds "
             f"uncertain, first at step {step} of rollout {rollout}. Greedy or speculative decoding, padding and "
-            "tools' turns leave such zeros. Sample without them, or write null for those tokens."
+            f"tools' turns leave such zeros. Sample without them, or write {PLACEHOLDER} for those tokens."
         )
 
 
-def _check_tokenizer(logprobs: pd.DataFrame, rollouts: Sequence[Rollout], rescore: Rescore, vocabulary: int) -> None:
+def _check_tokenizer(
+    reported: pd.Series, expected: pd.Series, rollouts: Sequence[Rollout], rescore: Rescore, vocabulary: int
+) -> None:
     """A broken engine writes nonsense too, but only another tokenizer makes nonsense of the prompts."""
     chance = -_CHANCE * math.log(vocabulary)
     prompts = [Rollout(r.prompt[:1], r.prompt[1:], np.zeros(len(r.prompt) - 1)) for r in rollouts if len(r.prompt) > 1]
-    is_nonsense = logprobs[REFERENCE].mean() < min(chance, logprobs[ENGINE].mean() - _UNRELATED)
-    if is_nonsense and prompts and rescore(prompts)[REFERENCE].mean() < chance:
+    is_nonsense = expected.mean() < min(chance, reported.mean() - _UNRELATED)
+    if is_nonsense and prompts and rescore(prompts).mean() < chance:
         raise InputError(
             "The model finds these tokens, and their prompts too, little likelier than random ones, so they seem to "
             "come from another tokenizer. Give model= the one that the engine serves."
@@ -129,7 +157,7 @@ def _check_tokenizer(logprobs: pd.DataFrame, rollouts: Sequence[Rollout], rescor
 
 
 def _other_openings(
-    logprobs: pd.DataFrame, rollouts: Sequence[Rollout], rescore: Rescore, bos: int | None
+    reported: pd.Series, expected: pd.Series, rollouts: Sequence[Rollout], rescore: Rescore, bos: int | None
 ) -> Iterator[_Suspicion]:
     if bos is None:
         return
@@ -138,5 +166,5 @@ def _other_openings(
         openings["did not read the BOS that opens the prompts"] = [each.prompt[1:] for each in rollouts]
     for deed, prompts in openings.items():
         again = rescore([replace(each, prompt=prompt) for each, prompt in zip(rollouts, prompts, strict=True)])
-        before, after = (rms(each[ENGINE] - each[REFERENCE]) for each in (logprobs, again))
+        before, after = rms(reported - expected), rms(reported.to_numpy() - again.to_numpy())
         yield _Suspicion(f"the engine {deed}", "Give in prompt_token_ids just what it read.", before, after, len(again))

@@ -10,13 +10,16 @@ from tokenizers import Tokenizer
 
 from precision_lab.analysis.ranking import worst
 from precision_lab.analysis.rollouts import ENGINE, REFERENCE, as_trainers, by_position, by_probability, summarise
-from precision_lab.data.rollouts import Rollout, windows_of
+from precision_lab.data.redaction import without_path
+from precision_lab.data.rollouts import NOT_GIVEN, Rollout, windows_of
 from precision_lab.data.windows import describe_windows
 from precision_lab.errors import InputError
 from precision_lab.evaluation.programs import Programs
+from precision_lab.evaluation.regime_sources import Candidate
 from precision_lab.evaluation.residence import placed
 from precision_lab.models.families.gemma3 import text_config
 from precision_lab.report.numbers import count_of
+from precision_lab.report.tables import by_column
 from precision_lab.runs.store import CONFIG, ROLLOUTS
 from precision_lab.runs.verdicts import trips, verdicts_of
 from precision_lab.studies.base import Context, Outcome
@@ -24,6 +27,8 @@ from precision_lab.studies.candidates import Opened, open_candidates
 from precision_lab.studies.commands import next_step
 from precision_lab.studies.engine_mismatch import findings
 from precision_lab.studies.engine_mismatch.collecting import generate, kept_in, open_prompts, open_saved
+from precision_lab.studies.engine_mismatch.expectations import Expectations, expectations_of
+from precision_lab.studies.engine_mismatch.judging import judge, with_verdict
 from precision_lab.studies.engine_mismatch.keys import Config
 from precision_lab.studies.engine_mismatch.misreadings import check_reading
 from precision_lab.studies.engine_mismatch.scoring import score
@@ -38,16 +43,18 @@ def run(config: Config, context: Context) -> Outcome:
     inputs, rollouts = open_saved(config, config.rollouts) if config.rollouts else (open_prompts(config), [])
     candidates = open_candidates(config.candidates, inputs)
     programs = Programs(inputs.pretrained, context.backend)
-    programs.check(*config.regimes)  # before the engine is put to work
+    programs.check(*config.rows)  # before the engine is put to work
+    expectations = expectations_of(config, candidates)
+    context.backend.certify({fmt for source in expectations.extra_sources for fmt in source.regime.formats})
     if config.rollouts:
-        return _measure(config, context, inputs, programs, candidates, rollouts)
+        return _measure(config, context, inputs, programs, candidates, expectations, rollouts)
 
     halved, file = replace(context, progress=lambda share: context.progress(share / 2)), context.folder.path / ROLLOUTS
     coming = generate(config, inputs, halved)
     try:
         for rollout in kept_in(file, coming) if config.store_tokens else coming:
             rollouts.append(rollout)
-        return _measure(config, halved, inputs, programs, candidates, rollouts)
+        return _measure(config, halved, inputs, programs, candidates, expectations, rollouts)
     except BaseException as error:
         if file.exists():
             step = _again(config, context.folder.path, "score what it has")
@@ -63,17 +70,28 @@ def _measure(
     inputs: Inputs,
     programs: Programs,
     candidates: Sequence[Opened],
+    expectations: Expectations,
     rollouts: Sequence[Rollout],
 ) -> Outcome:
-    model = placed(inputs.pretrained, context.backend)
-    scores = score(model, programs, rollouts, config.regimes, candidates, context.progress)
-    bos = text_config(inputs.pretrained.raw_config).get("bos_token_id")
+    unplaced_nans = sum(each.unplaced_nans for each in rollouts)
+    if not any((each.logprobs != NOT_GIVEN).any() for each in rollouts):
+        if unplaced_nans:
+            return _nothing_but_nans(config, inputs, rollouts, unplaced_nans)
+        raise InputError("No token of these rollouts has a log-probability. Ask the engine for them.")
+    model, others = placed(inputs.pretrained, context.backend), [*candidates, *expectations.extra_sources]
+    scores = score(model, programs, rollouts, config.rows, others, context.progress)
+    judgement = judge(scores.logprobs, expectations.all, unplaced_nans, config.names_a_precision)
 
-    def rescore(others: Sequence[Rollout]) -> pd.DataFrame:
-        return score(model, programs, others, config.regimes[:1]).logprobs
+    def rescore(altered: Sequence[Rollout]) -> pd.Series:
+        exact = judgement.best.expectation.exact
+        files: list[Candidate] = [each for each in others if each.name == exact]
+        return score(model, programs, altered, config.rows[:1], files).logprobs[exact]
 
-    doubts = [] if config.sampler else check_reading(scores, rollouts, rescore, bos if isinstance(bos, int) else None)
-    logprobs, summary = scores.logprobs, summarise(scores.logprobs)
+    if not config.sampler:
+        bos = text_config(inputs.pretrained.raw_config).get("bos_token_id")
+        check_reading(scores, judgement, rollouts, rescore, bos if isinstance(bos, int) else None)
+    logprobs = scores.logprobs.drop(columns=[each.name for each in expectations.extra_sources])
+    summary = with_verdict(summarise(logprobs), judgement)
     tokens = logprobs.melt(value_name="logprob", ignore_index=False).join(logprobs[REFERENCE].rename("logprob_fp32"))
     tables = {
         "summary": summary,
@@ -85,20 +103,39 @@ def _measure(
     }
     windows = windows_of(rollouts)
     text = describe_windows(windows, inputs.identity["text"]["name"]) | {"scored_tokens": len(logprobs)}
-    identity = inputs.identity_with(**text) | describe_plan(model, windows, context.backend, logprobs.shape[1] - 1)
+    identity = inputs.identity_with(**text) | describe_plan(
+        model, windows, context.backend, len(config.rows) + len(others)
+    )
     again = functools.partial(_again, config, context.folder.path)
-    answer, step = findings.answer(config, logprobs, summary, again, [c.name for c in candidates if c.other_settings])
+    set_otherwise = [each.name for each in candidates if each.other_settings]
+    answer, step = findings.answer(config, scores.logprobs, judgement, again, set_otherwise)
     return Outcome(
         tables=tables,
         display=findings.display(summary, tables["trainers"], config.clip),
-        findings=[*answer, *doubts, *(remark for each in candidates for remark in each.remarks())],
+        findings=[*answer, *(remark for each in candidates for remark in each.remarks())],
         next_steps=[step],
         notes=[
             *findings.details(tables["trainers"], tables["worst_tokens"], config.clip),
             *findings.omissions(rollouts, len(logprobs)),
-            findings.METHOD,
+            findings.method(judgement.best),
         ],
         identity=identity | ({"candidates": {each.name: each.identity() for each in candidates}} if candidates else {}),
+        gate_tripped=trips(verdicts_of(tables), config.fail_on),
+    )
+
+
+def _nothing_but_nans(config: Config, inputs: Inputs, rollouts: Sequence[Rollout], nans: int) -> Outcome:
+    """The server refused every answer, so there is a verdict and no token to score."""
+    row = {"regime": ENGINE, "tokens": 0, "logprob_rmse": np.nan, "nonfinite_tokens": nans, "verdict": "unexplained"}
+    tables = {"summary": pd.DataFrame([row])}
+    answer, step = findings.of_nans(config, placed=0, tokens=0, nans=nans)
+    return Outcome(
+        tables=tables,
+        display=by_column({ENGINE: {"verdict": "unexplained", "non-finite tokens": f"{nans:,}"}}),
+        findings=answer,
+        next_steps=[step],
+        notes=findings.omissions(rollouts, 0),
+        identity=inputs.identity,
         gate_tripped=trips(verdicts_of(tables), config.fail_on),
     )
 
@@ -109,6 +146,8 @@ def _again(config: Config, folder: Path, purpose: str, **keys: Any) -> str:
         unset = dict.fromkeys(config.changed(["endpoint", "sampler", "max_tokens"]))
         unset |= dict.fromkeys(config.changed(["encoding"]), "utf-8")  # which was that of the prompts
         keys = {**unset, "rollouts": str(folder / ROLLOUTS), **keys}
+    elif config.endpoint and config.endpoint != without_path(config.endpoint):
+        keys = {"endpoint": "YOUR_URL", **keys}
     return next_step(purpose, str(folder / CONFIG), **keys)
 
 

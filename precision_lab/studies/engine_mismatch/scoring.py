@@ -8,7 +8,6 @@ import pandas as pd
 
 from precision_lab.analysis.rollouts import ENGINE
 from precision_lab.data.rollouts import NOT_GIVEN, Rollout, windows_of
-from precision_lab.errors import InputError
 from precision_lab.evaluation.programs import Programs
 from precision_lab.evaluation.regime_sources import Candidate, compare_regimes
 from precision_lab.evaluation.sources import Reported
@@ -33,8 +32,6 @@ def score(
     candidates: Sequence[Candidate] = (),
     progress: Progress = ignore,
 ) -> Scores:
-    if not any((each.logprobs != NOT_GIVEN).any() for each in rollouts):
-        raise InputError("No token of these rollouts has a log-probability. Ask the engine for them.")
     others = [Reported(ENGINE, rollouts)]
     rows, *_ = compare_regimes(
         model, windows_of(rollouts), regimes, programs, progress, candidates=candidates, others=others

@@ -73,12 +73,15 @@ def test_a_wrong_rope_base_and_an_8_bit_cache_are_not(measure, wide, fault):
     assert verdict == "unexplained" and ratio > 3
 
 
-def test_q4_k_m_is_explained_once_its_file_is_a_candidate(measure, wide):
+def test_q4_k_m_is_explained_once_its_file_is_a_candidate_and_hides_no_fault(measure, wide):
     with llama_server(narrow := quantize(wide, wide.with_name("q4.gguf"), "Q4_K_M")) as url:
         alone = measure(endpoint=url)
-    verdict, ratio = judged(measure(rollouts=alone.path / "rollouts.jsonl", candidates=narrow))
     assert judged(alone)[0] == "unexplained"
-    assert verdict == "explained" and 0.8 < ratio < 1.2
+    healthy = measure(rollouts=alone.path / "rollouts.jsonl", candidates=narrow, regimes=[]).summary.iloc[0]
+    assert healthy.verdict == "explained" and 0.55 < healthy.distance / healthy.allowed_distance < 0.9
+    with llama_server(narrow, "--rope-freq-base", "500") as url:
+        faulty = measure(endpoint=url, candidates=narrow)
+    assert judged(faulty)[0] == "unexplained" and judged(faulty)[1] < 1.6  # from FP32, it is as far as its file
 
 
 def test_saved_chats_are_scored_as_raw_whatever_the_temperature(measure, wide, tmp_path):
