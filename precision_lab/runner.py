@@ -93,6 +93,8 @@ def resume(path: Path, keys: Mapping[str, Any] | None = None) -> Run:
 
 
 def _backend(job: Job, *, allows_native_fp8: bool = True) -> Backend:
+    if written := [regime.name for regime in job.config.regimes_used() if regime.as_written]:
+        raise InputError(f"Regime {written[0]!r} is as_written, which only pl.compare and its like can run.")
     hosts = job.hosts  # they must meet before JAX looks for devices
     if hosts.coordinator or hosts.detect:
         team = join(hosts.coordinator, hosts.count, hosts.id) if hosts.coordinator else detect(hosts.detect)

@@ -21,7 +21,7 @@ from precision_lab.evaluation.references import Reference
 from precision_lab.evaluation.search import Search
 from precision_lab.evaluation.subjects import Measurement
 from precision_lab.numerics.formats import BF16, FP16, FP32, get_format
-from precision_lab.numerics.presets import AS_WRITTEN, RegimeLike, get_regime, told_apart
+from precision_lab.numerics.presets import RegimeLike, get_regime, regime_for_function, told_apart
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import Costs
 from precision_lab.records import listed, validate_choice
@@ -61,14 +61,14 @@ def compare(
     2   fp16          1
     """
     fp32, gate = get_regime("fp32"), _gate(fail_on)
-    resolved = told_apart([fp32, *map(_resolve, listed(regimes))])[1:]
+    resolved = told_apart([fp32, *map(regime_for_function, listed(regimes))])[1:]
     model = Model.of(fn, args, for_the_model(kwargs))
     reference_for = functools.cache(functools.partial(_reference, model, reference, logits, kl_budget))
-    first = reference_for(any(regime.name == AS_WRITTEN for regime in resolved[:1]))
+    first = reference_for(any(regime.as_written for regime in resolved[:1]))
     own = first.distance(first.fp32)
     rows = [_compared(fp32, first, Measurement(own.error, own.statement, own.figures, first.about_fp32()), kl_budget)]
     for regime in resolved:
-        truth = reference_for(regime.name == AS_WRITTEN)
+        truth = reference_for(regime.as_written)
         (measured,) = FunctionSubject(truth, kl_budget).measure([regime])
         rows.append(_compared(regime, truth, measured, kl_budget))
     warn([doubt for row in rows for doubt in row.doubts])
@@ -145,14 +145,14 @@ def audit(
         op     peak overflow verdict
     0  mul  90000.0   zeroes  broken
     """
-    resolved, gate, model = _resolve(regime), _gate(fail_on), Model.of(fn, args, for_the_model(kwargs))
-    truth = _sound(_reference(model, reference, logits, kl_budget, resolved.name == AS_WRITTEN))
+    resolved, gate, model = regime_for_function(regime), _gate(fail_on), Model.of(fn, args, for_the_model(kwargs))
+    truth = _sound(_reference(model, reference, logits, kl_budget, resolved.as_written))
     (found,) = auditing.audit(FunctionSubject(truth, kl_budget), [resolved], kl_budget, headroom)
     reason = " ".join([*found.reasons, *found.about_fusion])
     row = {"regime": resolved.name, **found.judgement, "reason": reason}
     row |= {**found.measurement.figures, "reference": truth.name}
     verdict = findings.verdict_in_words(resolved.name, found.verdict, found.measurement, found.reasons, kl_budget)
-    has_a_fix = found.verdict in OVER_BUDGET and resolved.name != AS_WRITTEN
+    has_a_fix = found.verdict in OVER_BUDGET and not resolved.as_written
     about_cast = findings.about_plain_cast(found, resolved) if model.bridged else []
     options = {"kl_budget": kl_budget, "headroom": headroom, "logits": logits}
     outcome = Outcome(
@@ -191,9 +191,9 @@ def find_policy(
     >>> [str(rule) for rule in find_policy(model, jnp.array([1.0, 300.0]), base="fp16", logits=False).rules]
     ['square → fp32']
     """
-    resolved = _resolve(base)
+    resolved = regime_for_function(base)
     to = resolved.wide_format if promote_to is None else get_format(promote_to)
-    if resolved.name == AS_WRITTEN or to not in (FP32, BF16, FP16):
+    if resolved.as_written or to not in (FP32, BF16, FP16):
         raise InputError("find_policy takes a regime such as fp16 as its base, and promotes to fp32, bf16 or fp16.")
     truth = _sound(_reference(Model.of(fn, args, for_the_model(kwargs)), reference, logits, kl_budget, False))
     subject, costs = FunctionSubject(truth, kl_budget), Costs()
@@ -210,11 +210,6 @@ def find_policy(
 
 def _gate(fail_on: str | None) -> str | None:
     return fail_on and validate_choice("fail_on", fail_on, AuditGate)
-
-
-def _resolve(spec: RegimeLike) -> Regime:
-    is_as_written = isinstance(spec, str) and spec.lower() == AS_WRITTEN
-    return get_regime({"name": AS_WRITTEN, "base": "fp32"} if is_as_written else spec)
 
 
 def _reference(model: Model, twin: Any, logits: Any, budget: float, as_written: bool) -> Reference:

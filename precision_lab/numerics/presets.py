@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from precision_lab.errors import InputError, unknown
-from precision_lab.numerics.formats import BY_NAME, get_format
+from precision_lab.numerics.formats import BF16, BY_NAME, FP16, Format, get_format
 from precision_lab.numerics.policy import Policy, parse_policy
 from precision_lab.numerics.regime import FORMAT_VERSION, Regime
 from precision_lab.records import validate
@@ -34,6 +34,31 @@ def get_regime(spec: RegimeLike) -> Regime:
         path = Path(str(spec))
         return _from_fields(_named(read_mapping(path), path.stem), source=str(path))
     return _from_name(str(spec))
+
+
+def regime_for_function(spec: RegimeLike) -> Regime:
+    """`get_regime`, where there is a function of the caller's, which can also run as it is written."""
+    if isinstance(spec, str) and spec.strip().lower() == AS_WRITTEN:
+        return get_regime({"name": AS_WRITTEN, "base": "fp32", "as_written": True})
+    return get_regime(spec)
+
+
+def plain_cast(regime: Regime) -> Format | None:
+    """For a plain 16-bit preset, under any name or loss scale, the format to which its users cast their model."""
+    if (fmt := regime.compute_format) not in (BF16, FP16):
+        return None
+    return fmt if _arithmetic(regime) in [_arithmetic(_from_name(fmt.name + end)) for end in ("", "_naive")] else None
+
+
+def automatic_cast(regime: Regime) -> Format | None:
+    """For `bf16_amp` and `fp16_amp`, likewise, the format that their users give `torch.autocast`."""
+    return next((fmt for fmt in (BF16, FP16) if _arithmetic(regime) == _arithmetic(_from_name(f"{fmt}_amp"))), None)
+
+
+def _arithmetic(regime: Regime) -> tuple[Any, ...]:
+    """What tells two forward passes apart, but for their kernels and the formats in which they begin and end."""
+    roles = {role: fmt for role, fmt in regime.roles if role != "loss"}
+    return regime.compute_format, roles, regime.rules, regime.recipe, regime.accumulator, regime.conversion
 
 
 def told_apart(regimes: Iterable[Regime]) -> list[Regime]:

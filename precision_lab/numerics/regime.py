@@ -64,6 +64,7 @@ class Regime(Record):
     that last. `roles` are defaults and may go unused; a rule that matches nothing is an error.
     `recipe` goes to every linear layer but the head and routers, unless a rule matches it. If `fused`,
     attention, each activation and each linear layer computes in FP32, and those formats hold only at its edges.
+    If `as_written`, a function keeps its own dtypes and casts, but for those that a rule widens to FP32.
     """
 
     name: str = Field(min_length=1)
@@ -87,6 +88,8 @@ class Regime(Record):
     )
     optimizer_state: NativeFormat = FP32
     update_rounding: Annotated[Rounding, Lowered] = "nearest"
+    as_written: bool = False
+    widened_lines: tuple[str, ...] = ()  # a fix's record of the caller's lines that its rules took in
 
     @pydantic.field_validator("rounding")
     @classmethod
@@ -99,6 +102,14 @@ class Regime(Record):
     def _has_updates_to_round(self) -> Self:
         if self.update_rounding != "nearest" and min(self.param_format.bits, self.optimizer_state.bits) >= 32:
             raise InputError("update_rounding needs 16-bit weights or optimizer state, as in `base: bf16_naive`.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _only_widens_what_is_written(self) -> Self:
+        if self.as_written and (self.formats != {FP32} or self.recipes or self.fused):
+            raise InputError("as_written keeps a function's own dtypes. It takes `base: fp32`, and rules for fp32.")
+        if not self.as_written and any(rule.line for rule in self.rules):
+            raise InputError("A rule can name a line only in a regime that has `as_written: true`.")
         return self
 
     @property
@@ -203,21 +214,30 @@ class Regime(Record):
         """Whether a sum in `fmt` keeps its total in a wider accumulator."""
         return fmt.bits < self.accumulator.bits and not self.accumulates_narrowly(fmt)
 
+    def overrides_casts(self, site: Site) -> bool:
+        """Whether the function's own narrow types give way to FP32 at `site`."""
+        return self.as_written and any(rule.matches(site) for rule in self.rules)
+
     def narrows(self, site: Site) -> bool:
         return self.decide(site)[0].bits < 32 or self.recipe_at(site) is not None
 
-    def check_rules(self, sites: Collection[Site]) -> None:
-        """Raises for a rule that matches none of `sites`: it would measure something else in silence."""
+    def check_rules(self, sites: Collection[Site], already_wide: Collection[Site] = ()) -> None:
+        """Raises for a rule that matches none of `sites`: it would measure something else in silence.
+
+        A rule for FP32 may also spell out what is `already_wide`, so that this no longer rests on a guess.
+        """
         if self.recipe and not any(map(_takes_recipe, sites)):
             raise InputError(
                 f"Regime {self.name!r}: there is no linear layer, but for a head, to take its recipe. "
                 f"Name the products in a rule, such as {{role: matmul, recipe: {self.recipe}}} on `base: bf16`."
             )
         for rule in self.rules:
-            if any(map(rule.matches, sites)):
+            if any(map(rule.matches, [*sites, *already_wide] if rule.format == FP32 else sites)):
                 continue
             in_scope = [site for site in sites if site.lies_in(rule.scope or "*")]
-            if rule.scope and not in_scope:
+            if rule.line:
+                hint = "That line has no narrow types. If the code has changed, find the fix again."
+            elif rule.scope and not in_scope:
                 hint = _suggest_scope(rule.scope, sites)
             else:
                 roles = sorted({role for site in in_scope for role in site.roles})
@@ -228,6 +248,11 @@ class Regime(Record):
 
     def describe(self, *, native_fp8: bool | None = None) -> str:
         """The regime spelt out on one line, for any device unless it is known whether that has FP8 products."""
+        rules = "".join(f"; {rule}" for rule in self.rules)
+        if self.widened_lines:
+            rules += f"; that widens {', '.join(self.widened_lines)}"
+        if self.as_written:
+            return f"the function's own dtypes and casts{rules}"
         parts = [f"{self.param_format} parameters", f"{self.compute_format} compute"]
         for fmt in dict.fromkeys(fmt for _, fmt in self.roles):
             parts.append(f"{fmt} {'/'.join(role for role, given in self.roles if given == fmt)}")
@@ -239,7 +264,6 @@ class Regime(Record):
         parts += ["fused attention, activations and linear layers"] if self.fused else []
         parts += [str(self.conversion)] if self.conversion != IEEE else []
         parts += ["THE DEVICE'S DEFAULT matmul precision"] if self.matmul_precision == "default" else []
-        rules = "".join(f"; {rule}" for rule in self.rules)
         training = f"trains with {self.optimizer_state} optimizer state, {self.loss_scale}"
         if self.update_rounding != "nearest":
             training += f", {self.update_rounding.replace('_', '-')} rounding of updates"
@@ -252,8 +276,9 @@ class Regime(Record):
         return f"{self.name}: {self.describe()}"
 
     def to_dict(self) -> dict[str, Any]:
-        # `fused` is left out where it is false, so that such a regime is stored as format 1 always had it.
-        return self.model_dump(mode="json", exclude_none=True, exclude=set() if self.fused else {"fused"})
+        # These are left out where they say nothing, so that such a regime is stored as format 1 always had it.
+        unused = {name for name in ("fused", "as_written", "widened_lines") if not getattr(self, name)}
+        return self.model_dump(mode="json", exclude_none=True, exclude=unused)
 
     def to_yaml(self) -> str:
         """The text of a regime file that reads back as this regime."""

@@ -24,18 +24,20 @@ class Rule(Record):
     `scope` is a glob, and takes in everything below it. Either it or `role` may be left out, but position
     arithmetic and the KV cache are matched only by their own roles. A recipe goes to the linear layers
     there, or with a role to its products, and with `operands="weights"` to their weights alone.
-    A format with no recipe takes the regime's own recipe away.
+    A format with no recipe takes the regime's own recipe away. In a regime that is `as_written`, a rule may also
+    select a `line`, as in `model.py:12`.
     """
 
     scope: str | None = None
     role: Role | None = None
+    line: str | None = None
     format: AnyFormat | None = None
     recipe: AnyRecipe | None = None
     operands: Annotated[Literal["weights"] | None, Lowered] = None
 
     @pydantic.model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not (self.scope or self.role):
+        if not (self.scope or self.role or self.line):
             raise InputError("A rule needs a scope, a role or both.")
         if not (self.format or self.recipe):
             raise InputError("A rule needs a format, a recipe or both.")
@@ -50,6 +52,8 @@ class Rule(Record):
         return self
 
     def matches(self, site: Site) -> bool:
+        if self.line and self.line != site.line:
+            return False
         if site.guard not in (None, self.role) or (self.role and self.role not in site.roles):
             return False
         return (not self.scope or site.lies_in(self.scope)) and bool(self.format or self.recipe_at(site))
@@ -65,7 +69,7 @@ class Rule(Record):
 
     @property
     def selector(self) -> str:
-        return " in ".join(filter(None, [self.role, self.scope]))
+        return " in ".join(filter(None, [self.line, self.role, self.scope]))
 
     def __str__(self) -> str:
         recipe = self.recipe and f"{self.recipe} {self.operands or 'recipe'}"

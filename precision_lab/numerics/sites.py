@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate, product
 from typing import NamedTuple
@@ -34,6 +34,8 @@ class Site:
 
     scope: str = ""
     roles: tuple[str, ...] = ()
+    guessed: tuple[str, ...] = field(default=(), compare=False)  # those of its roles that only a name suggests
+    line: str = ""  # `model.py:12`, in a function that is run as written
 
     @property
     def lineage(self) -> list[str]:
@@ -51,17 +53,39 @@ class Site:
             return any(fnmatchcase(self.scope.lower(), p) and p.count(".") == self.scope.count(".") for p in plains)
         return any(fnmatchcase(scope.lower(), plain) for plain in plains for scope in self.lineage)
 
+    def with_role(self, role: str, *, is_guess: bool = False) -> "Site":
+        """With that as its innermost role. One that is declared anywhere is no guess."""
+        others = tuple(other for other in self.roles if other != role)
+        guessed = tuple(other for other in self.guessed if other != role)
+        if is_guess and (role not in self.roles or role in self.guessed):
+            guessed = (role, *guessed)
+        return replace(self, roles=(role, *others), guessed=guessed)
+
+    def without_guesses(self, *, but: Collection[str] = ()) -> "Site":
+        kept = tuple(role for role in self.guessed if role in but)
+        roles = tuple(role for role in self.roles if role in kept or role not in self.guessed)
+        return replace(self, roles=roles, guessed=kept)
+
     def of_product(self, *, has_batch: bool) -> "Site":
-        """Where nothing says what a product is, one with no batch axes is a linear layer; attention's have some."""
-        is_linear = set(self.roles) <= {"head"} and not has_batch
-        return Site(self.scope, (*self.roles, *["linear"] * is_linear, "matmul"))
+        """Where nothing says what a product is, one with no batch axes is a linear layer; attention's have some.
+
+        A name can make it the head, which no preset widens, and nothing else.
+        """
+        site = self.without_guesses(but=["head"])
+        is_linear = set(site.roles) <= {"head"} and not has_batch
+        return replace(site, roles=(*site.roles, "linear", "matmul") if is_linear else (*site.roles, "matmul"))
 
     def under(self, prefix: str) -> "Site":
-        return Site(join_scopes(prefix, self.scope), self.roles)
+        return replace(self, scope=join_scopes(prefix, self.scope))
 
     def within(self, prefix: str) -> "Site":
         """The site that is this one when it is put `under` that prefix."""
-        return Site(self.scope.removeprefix(prefix).removeprefix("."), self.roles)
+        return replace(self, scope=self.scope.removeprefix(prefix).removeprefix("."))
+
+
+def short_line(line: str) -> str:
+    """`path:number` without its folders, so that it stays true when the code is moved."""
+    return re.split(r"[/\\]", line)[-1]
 
 
 def join_scopes(*parts: str) -> str:

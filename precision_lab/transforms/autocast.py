@@ -9,14 +9,15 @@ import jax
 import numpy as np
 
 from precision_lab.errors import InputError, warn
-from precision_lab.numerics.dtypes import cast
+from precision_lab.numerics.dtypes import cast, is_inexact
 from precision_lab.numerics.formats import Format
-from precision_lab.numerics.presets import RegimeLike, get_regime
+from precision_lab.numerics.presets import RegimeLike, get_regime, regime_for_function
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import Site
 from precision_lab.transforms import state
 from precision_lab.transforms.casting import evaluate, to_format
 from precision_lab.transforms.modules import module_first, scope_modules
+from precision_lab.transforms.primitives import Origin
 from precision_lab.transforms.survey import Survey
 from precision_lab.transforms.walker import Interceptor, Walker, split_arrays
 
@@ -36,7 +37,7 @@ def autocast(
     >>> float(autocast(lambda x: x + 1, "fp16")(jnp.float32(2048)))
     2048.0
     """
-    resolved = get_regime(regime)
+    resolved = regime_for_function(regime)
     params = tuple(np.atleast_1d(param_argnums).tolist())
 
     @functools.wraps(fn, updated=())
@@ -45,7 +46,7 @@ def autocast(
         inputs, survey = scope_modules((args, kwargs)), Survey(resolved)
         walker = dataclasses.replace(walker_for(resolved, intercept=survey), param_argnums=params)
         results, changes = call_stored(walker, resolved, state.with_updates(plain_fn, inputs), *inputs)
-        resolved.check_rules(survey.sites)
+        survey.check_rules()
         state.update((args, kwargs), changes)
         warn(survey.about_uncovered() + survey.about_loss_scale() * survey.has_gradient)
         return _warn_if_differentiated(survey.about_loss_scale(), as_output(results, resolved))
@@ -61,7 +62,12 @@ def call_in(regime: Regime, fn: Callable[..., Any], *args: Any, tap: Interceptor
 def call_stored(
     walker: Walker, regime: Regime, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """`walker.call`, with the parameters as `regime` stores them."""
+    """`walker.call` on a caller's function, with the parameters as `regime` stores them.
+
+    An array that it closes over is a table, as if it were made inside, unless it has no floats but those.
+    """
+    if any(map(is_inexact, split_arrays((args, kwargs))[0])):
+        walker = dataclasses.replace(walker, tables=Origin.CONSTANT)
     stored = [as_stored(arg, regime) if i in walker.param_argnums else arg for i, arg in enumerate(args)]
     return walker.call(fn, *stored, **kwargs)
 
@@ -72,7 +78,14 @@ def walker_for(regime: Regime, scope: str = "", intercept: Interceptor | None = 
         raise InputError(
             f"Regime {regime.name!r} uses float64, which JAX would truncate. Call it under `with jax.enable_x64():`."
         )
-    walker = Walker(functools.partial(evaluate, regime), widest_dtype(regime), Site(scope), finds_kernels=regime.fused)
+    walker = Walker(
+        functools.partial(evaluate, regime),
+        widest_dtype(regime),
+        Site(scope),
+        as_written=regime.as_written,
+        undoes_casts=regime.as_written and bool(regime.rules),
+        finds_kernels=regime.fused,
+    )
     return walker.through(intercept)
 
 

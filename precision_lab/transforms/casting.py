@@ -60,6 +60,10 @@ def treatment(op: Operation, operands: Sequence[Value]) -> Treatment:
 
 def evaluate(regime: Regime, op: Operation, operands: Sequence[Value]) -> list[Any]:
     """The results of `op` under `regime`."""
+    return evaluate_uncast(regime, op, operands) if regime.overrides_casts(op.site) else _evaluate(regime, op, operands)
+
+
+def _evaluate(regime: Regime, op: Operation, operands: Sequence[Value]) -> list[Any]:
     match treatment(op, operands):
         case Treatment.CHOSEN:
             return _in_format(format_at(regime, op.site, is_fused=op.is_fused), regime, op, operands)
@@ -79,7 +83,7 @@ def evaluate_uncast(regime: Regime, op: Operation, operands: Sequence[Value]) ->
     if op.primitive == "iota" and is_narrow_float(op.results[0]):
         return op.bind([], dtype=fmt.dtype)
     if treatment(op, operands) is not Treatment.AS_WRITTEN:
-        return evaluate(regime, op, operands)
+        return _evaluate(regime, op, operands)
     if op.primitive == "convert_element_type" and is_float(op.results[0]):
         return [jax.lax.convert_element_type(operands[0].array, fmt.dtype)]
     return _in_format(fmt, regime, op, operands)
@@ -99,6 +103,8 @@ def format_of(regime: Regime, op: Operation, operands: Sequence[Value]) -> Forma
             return None if is_untouched else format_at(regime, op.site, is_fused=op.is_fused)
         case Treatment.CONSTANT:
             return regime.exact_format
+        case Treatment.AS_WRITTEN if regime.overrides_casts(op.site):
+            return FP32
         case Treatment.AS_WRITTEN | Treatment.UNCOVERED:
             dtype = next(aval.dtype for aval in (*op.results, *op.operands) if is_inexact(aval))
             return BY_NAME.get(jax.numpy.finfo(dtype).dtype.name)  # a complex number's parts

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from precision_lab.numerics.sites import join_scopes
-from precision_lab.transforms.markers import roles_by_name, scope, scope_from_root
+from precision_lab.transforms.markers import guessed_role, roles_by_name, scope, scope_from_root
 
 
 def is_equinox(node: Any) -> bool:
@@ -53,8 +53,8 @@ def _scoping_calls(cls: Any, paths: dict[tuple[Any, ...], str]) -> Iterator[None
     own, call = vars(cls).get("__call__"), cls.__call__
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        path = paths.get(_identity(self))
-        with scope() if path is None else scope_from_root(path), scope(role=_role(self)):
+        path, role = paths.get(_identity(self)), _role(self)
+        with scope() if path is None else scope_from_root(path), guessed_role(role) if role else scope():
             return call(self, *args, **kwargs)
 
     cls.__call__ = __call__
@@ -68,7 +68,7 @@ def _scoping_calls(cls: Any, paths: dict[tuple[Any, ...], str]) -> Iterator[None
 
 
 def _role(layer: Any) -> str | None:
-    """What the name of its class gives away. A layer that holds others has none, or all of them would."""
+    """What the name of its class suggests. A layer that holds others has none, or all of them would."""
     holds_others = any(path for path, _ in _layers(layer))
     return None if holds_others else next(iter(roles_by_name(type(layer).__name__)), None)
 

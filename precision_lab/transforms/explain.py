@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import pandas as pd
 
-from precision_lab.numerics.presets import RegimeLike, get_regime
+from precision_lab.numerics.presets import RegimeLike, regime_for_function
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms.autocast import call_stored, walker_for, with_float64_for
 from precision_lab.transforms.casting import Treatment, destroyed_constants, format_of, treatment
@@ -20,7 +20,7 @@ _COLUMNS = ["scope", "roles", "op", "format", "reason", "note"]
 
 def explain(fn: Callable[..., Any], *args: Any, regime: RegimeLike) -> pd.DataFrame:
     """A row for each operation of `fn(*args)` that rounds, in order. Nothing is computed."""
-    resolved = get_regime(regime)
+    resolved = regime_for_function(regime)
     fn, scoped_args = with_scoped_modules(fn, args)
     arrays, rebuild = split_arrays(scoped_args)
     rows = []
@@ -33,7 +33,7 @@ def explain(fn: Callable[..., Any], *args: Any, regime: RegimeLike) -> pd.DataFr
     with with_float64_for(resolved):
         walker = walker_for(resolved).through(record, survey := Survey(resolved))
         jax.eval_shape(lambda arrays: call_stored(walker, resolved, fn, rebuild(arrays), {}), arrays)
-    resolved.check_rules(survey.sites)
+    survey.check_rules()
     return pd.DataFrame(rows, columns=_COLUMNS)
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from dataclasses import replace
+from urllib.parse import quote, unquote
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -10,7 +12,9 @@ from jax.ad_checkpoint import checkpoint_name
 from precision_lab.numerics.sites import Site, get_role, join_scopes
 
 _ROLE_MARK = "@"
+_GUESS_MARK = "?"
 _ROOT_MARK = "^"
+_LINE_MARK = "#line"
 _KERNEL_MARK = "#kernel"
 _EQUINOX_CLASS = "eqx.nn."  # its layers name themselves so, which is of use only where their paths are unknown
 EXACT = "exact"  # a role that no rule can name
@@ -42,6 +46,21 @@ def scope(name: str = "", *, role: str | None = None, kernel: bool = False) -> I
         yield
 
 
+def guessed_role(role: str) -> contextlib.AbstractContextManager[None]:
+    """`scope(role=…)` for a role that only the name of a class suggests."""
+    return jax.named_scope(_GUESS_MARK + role)
+
+
+def at_line(line: str) -> contextlib.AbstractContextManager[None]:
+    """Gives the caller's `path:number` to what is traced on their behalf, as their PyTorch code is."""
+    return jax.named_scope(_LINE_MARK + quote(line, safe="")) if line else contextlib.nullcontext()
+
+
+def line_marked(name_stack: str) -> str:
+    marked = re.search(rf"{_LINE_MARK}([^/)]+)", name_stack)
+    return unquote(marked[1]) if marked else ""
+
+
 def own_kernel(name: str) -> contextlib.AbstractContextManager[None]:
     """`scope(kernel=True)` for one of several kernels in the same scope, which only their names tell apart."""
     return jax.named_scope(_KERNEL_MARK + name)
@@ -65,15 +84,15 @@ def scope_from_root(path: str) -> contextlib.AbstractContextManager[None]:
 
 def descend(outer: Site, name_stack: str) -> Site:
     """The site that an equation's name stack leads to from the site of its enclosing computation."""
-    path, roles, is_rooted = outer.scope, outer.roles, False
+    site, path, is_rooted = outer, outer.scope, False
     for part in _parts(name_stack):
-        if part.startswith(_ROLE_MARK):
-            roles = (part[1:], *(role for role in roles if role != part[1:]))
+        if part.startswith((_ROLE_MARK, _GUESS_MARK)):
+            site = site.with_role(part[1:], is_guess=part.startswith(_GUESS_MARK))
         elif part.startswith(_ROOT_MARK):
             path, is_rooted = part[1:], True
-        elif not part.startswith(_KERNEL_MARK) and not (is_rooted and part.startswith(_EQUINOX_CLASS)):
+        elif not part.startswith((_KERNEL_MARK, _LINE_MARK)) and not (is_rooted and part.startswith(_EQUINOX_CLASS)):
             path = join_scopes(path, part)
-    return Site(path, roles)
+    return replace(site, scope=path)
 
 
 def kernel_marked(name_stack: str) -> tuple[str, ...]:
@@ -86,13 +105,14 @@ def kernel_marked(name_stack: str) -> tuple[str, ...]:
 
 
 def with_implied_role(site: Site) -> Site:
-    """Where no marker gives a role, the innermost scope's name may.
+    """Where no marker gives a role, the innermost scope's name may suggest one.
 
     Outer scopes are not read: a `PreNorm` wrapper would pull a whole block into FP32.
     """
     if site.roles:
         return site
-    return Site(site.scope, roles_by_name(site.scope))
+    roles = roles_by_name(site.scope)
+    return replace(site, roles=roles, guessed=roles)
 
 
 def roles_by_name(path: str) -> tuple[str, ...]:

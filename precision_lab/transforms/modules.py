@@ -8,20 +8,16 @@ import jax
 from flax import nnx
 
 from precision_lab.transforms.equinox_modules import in_layer_scopes, is_equinox_model
-from precision_lab.transforms.markers import scope, scope_from_root
+from precision_lab.transforms.markers import scope_from_root
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 Naming = Callable[[Sequence[Any]], str]  # from a path in a pytree
 
 _LEAF_NAMES = ("weight", "kernel", "bias", "scale", "embedding", "w", "b")
-_NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm)
 
 
 def scoped(model: ModuleT) -> ModuleT:
-    """A twin of `model`, sharing its variables, whose submodules each run in a scope named by their path.
-
-    Flax's own normalisation layers get the role `norm`.
-    """
+    """A twin of `model`, sharing its variables, whose submodules each run in a scope named by their path."""
     twin = nnx.clone(model, variables=False)
     for path, module in nnx.iter_modules(twin):
         if path and callable(module):
@@ -99,7 +95,7 @@ def _is_module(node: Any) -> bool:
 @functools.cache
 def _in_scope(cls: Any, path: str) -> Any:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with scope_from_root(path), scope(role="norm" if isinstance(self, _NORMS) else None):
+        with scope_from_root(path):
             return cls.__call__(self, *args, **kwargs)
 
     return type(cls)(cls.__name__, (cls,), {"__call__": __call__})

@@ -31,12 +31,16 @@ class Survey:
     has_upcasts: bool = False  # of narrow data, in the function's own words
     has_kernels: bool = False
     has_gradient: bool = False
+    already_wide: dict[Site, None] = field(default_factory=dict)  # as constants are, and what a name keeps in FP32
 
     def __call__(self, handler: Handler, op: Operation, operands: Sequence[Value]) -> Sequence[Any]:
         how = treatment(op, operands)
         if how is Treatment.CHOSEN:
             self.sites[op.site] = None
-        elif how is Treatment.AS_WRITTEN:
+            self.already_wide[op.site.without_guesses()] = None
+        elif how is Treatment.CONSTANT:
+            self.already_wide[op.site.without_guesses()] = None
+        elif how is Treatment.AS_WRITTEN or (op.primitive == "iota" and is_narrow_float(op.results[0])):
             self._note_written(op, operands)
         elif how is Treatment.UNCOVERED and op.kind is not Kind.BITS:
             self._note_uncovered(op, operands)
@@ -46,6 +50,10 @@ class Survey:
         self.has_kernels |= op.is_fused
         self.has_gradient |= op.is_backward
         return handler(op, operands)
+
+    def check_rules(self) -> None:
+        sites = [*self.sites, *self.written] if self.regime.as_written else self.sites
+        self.regime.check_rules(sites, self.already_wide)
 
     def _note_written(self, op: Operation, operands: Sequence[Value]) -> None:
         self.written[op.site] = None

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from precision_lab.errors import InputError
-from precision_lab.models.pytorch.call_sites import Intercepting, annotating
+from precision_lab.models.pytorch.call_sites import Intercepting
 from precision_lab.models.pytorch.exporting import copy_of
 from precision_lab.models.pytorch.graph import Graph, Node
 from precision_lab.models.pytorch.invocation import Invocation
@@ -45,14 +45,15 @@ def in_regime(invocation: Invocation, regime: Regime) -> tuple[torch.nn.Module, 
         )
     _check_expressible(regime)
     module = invocation.module
-    graph = dataclasses.replace(invocation, call=annotating(invocation.call)).copied(FP32.dtype).exported()
+    graph = invocation.copied(FP32.dtype).exported()
     first_paths = {id(part): path for path, part in module.named_modules()}
     paths = {path: first_paths[id(part)] for path, part in module.named_modules(remove_duplicate=False)}
     nodes, by_node = _governed(graph), sites_of(graph)
     sites: dict[Place, list[Site]] = collections.defaultdict(list)
     for node in nodes:
         sites[paths[node.scope], node.call_site] += by_node[node.name]
-    regime.check_rules([site for each in sites.values() for site in each])
+    unguessed = [site.without_guesses() for each in by_node.values() for site in each]
+    regime.check_rules([site for each in sites.values() for site in each], unguessed)
     formats = {place: _format_of(regime, each) for place, each in sites.items()}
 
     twin = copy_of(module, lambda tensor: tensor.detach().clone())
@@ -75,6 +76,11 @@ def in_regime(invocation: Invocation, regime: Regime) -> tuple[torch.nn.Module, 
 
 
 def _check_expressible(regime: Regime) -> None:
+    if regime.as_written:
+        raise InputError(
+            f"Regime {regime.name!r} overrides casts that the module makes itself, which a copy would still make. "
+            "Compute the lines that its rules name in float32."
+        )
     lacking = [f"the recipe {recipe}" for recipe in sorted(regime.recipes, key=str)]
     lacking += [f"arithmetic in {fmt}" for fmt in sorted(regime.formats - set(NATIVE), key=str)]
     lacking += [f"{regime.accumulator} accumulators"] * (regime.accumulator.bits < 32)

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from precision_lab.transforms.sources import is_callers
+
 _TORCH = Path(torch.__file__).parent
 _PLUMBING = tuple(str(_TORCH / name) for name in ("overrides.py", "_tensor.py", "functional.py", "nn/functional.py"))
 
@@ -29,10 +31,10 @@ class Intercepting(torch.overrides.TorchFunctionMode):
 
 
 def annotating(call: Callable[..., Any]) -> Callable[..., Any]:
-    """`call`, so that each node that is exported from it knows its `call_site`."""
+    """`call`, so that each node that is exported from it knows its `call_site` and its `line`."""
 
     def annotate(call_site: str, function: Any, args: Any, kwargs: Any) -> Any:
-        with torch.fx.traceback.annotate({"call_site": call_site}):
+        with torch.fx.traceback.annotate({"call_site": call_site, "line": _callers_line(inspect.currentframe())}):
             return function(*args, **kwargs)
 
     def annotated(*args: Any, **kwargs: Any) -> Any:
@@ -40,6 +42,15 @@ def annotating(call: Callable[..., Any]) -> Callable[..., Any]:
             return call(*args, **kwargs)
 
     return annotated
+
+
+def _callers_line(frame: Any) -> str:
+    """The innermost line of the caller's own code within an annotated call, as `path:number`, if there is one."""
+    while frame and frame.f_code.co_qualname != "annotating.<locals>.annotated":
+        if is_callers(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
 
 
 @functools.cache

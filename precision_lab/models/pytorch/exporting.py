@@ -19,7 +19,6 @@ from precision_lab.models.pytorch.refusals import first_line, not_exported
 from precision_lab.models.pytorch.regions import keep_regions, refusing_absent_devices
 from precision_lab.models.pytorch.roles import with_roles
 from precision_lab.models.pytorch.tensors import as_plain, dtype_of, map_tensors, spec_of, tensors_in
-from precision_lab.transforms.markers import roles_by_name
 
 _PLACEMENT = ("device", "layout", "memory_format", "pin_memory", "non_blocking")
 
@@ -61,11 +60,7 @@ def export(
         raise
     except Exception as error:
         raise not_exported(module, error) from error
-    leaves = {path: leaf for path, leaf in module.named_modules(remove_duplicate=False) if not any(leaf.children())}
-    classes = {path: [cls.__name__ for cls in type(leaf).__mro__] for path, leaf in leaves.items()}
-    head = getattr(module, "get_output_embeddings", lambda: None)()
-    heads = [path for path, leaf in leaves.items() if leaf is head or "head" in roles_by_name(path)]
-    return with_roles(_graph_of(program, flat), classes, heads)
+    return with_roles(_graph_of(program, flat), module)
 
 
 def copy_of(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Module:
@@ -143,9 +138,10 @@ def _node(call: torch.fx.Node, refer: Callable[[str], Ref], kernel: str) -> Node
     scope = path.removeprefix("module").removeprefix(".")
     origin = call.meta["from_node"][0].target if call.meta.get("from_node") else str(call.target)
     roles = ("loss",) if re.search("_loss|cross_entropy|kl_div", origin) else ()
-    call_site = call.meta.get("custom", {}).get("call_site", "")
+    noted = call.meta.get("custom", {})
+    source = {key: noted.get(key, "") for key in ("call_site", "line")}
     node = Node(
-        refer(call.name).name, _name_of(call.target), plain(call.args), kwargs, None, scope, roles, kernel, call_site
+        refer(call.name).name, _name_of(call.target), plain(call.args), kwargs, None, scope, roles, kernel, **source
     )
     result = call.meta["val"]
     result = tuple(result) if isinstance(result, list | tuple) else result

@@ -13,7 +13,7 @@ from precision_lab.errors import InputError
 from precision_lab.models.pytorch.aten import Operation, Unsupported, operation_for
 from precision_lab.models.pytorch.aten.table import PRODUCT
 from precision_lab.numerics.dtypes import is_narrow_float
-from precision_lab.transforms.markers import own_kernel, scope
+from precision_lab.transforms.markers import at_line, guessed_role, own_kernel, scope
 
 T = TypeVar("T")
 
@@ -38,6 +38,8 @@ class Node:
     roles: tuple[str, ...] = ()  # outermost first
     kernel: str = ""  # shared by the nodes into which one of PyTorch's kernels was decomposed
     call_site: str = ""  # where it was asked for: see `call_sites`
+    line: str = ""  # `path:number` in the caller's code
+    guessed: tuple[str, ...] = ()  # those of its roles that only a name suggests
 
     @property
     def reads(self) -> list[str]:
@@ -84,9 +86,9 @@ def run(nodes: Iterable[Node], values: Mapping[str, Any]) -> dict[str, Any]:
     values = dict(values)
     for node in nodes:
         args, kwargs = fill((node.args, dict(node.kwargs)), values)
-        with scope(node.scope), contextlib.ExitStack() as stack:
+        with scope(node.scope), at_line(node.line), contextlib.ExitStack() as stack:
             for role in node.roles:
-                stack.enter_context(scope(role=role))
+                stack.enter_context(guessed_role(role) if role in node.guessed else scope(role=role))
             values[node.name] = _evaluate(node, args, kwargs)
     return values
 
@@ -124,7 +126,7 @@ def _evaluate(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operation = node.operation
     # PyTorch takes a scalar operand in FP32. And a role alone would make one kernel of all the nodes that have it.
     is_kernel = operation.is_kernel or node.kernel or (operation.takes_scalars and float in map(type, args))
-    is_marked = (is_kernel or node.roles) and not operation.has_kernels
+    is_marked = (is_kernel or set(node.roles) - set(node.guessed)) and not operation.has_kernels
     with own_kernel(node.kernel or node.name) if is_marked else contextlib.nullcontext():
         if is_kernel:
             args = jax.tree.map(lambda x: x.astype(np.float32) if _is_narrow(x) else x, args)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from precision_lab.errors import InputError
-from precision_lab.models.pytorch.call_sites import Intercepting
+from precision_lab.models.pytorch.call_sites import Intercepting, annotating
 from precision_lab.models.pytorch.exporting import copy_of, export
 from precision_lab.models.pytorch.graph import Graph, reachable
 from precision_lab.models.pytorch.refusals import first_line
@@ -53,7 +53,7 @@ class Invocation:
         that is not part of the saved state is not narrowed."""
         saved = {id(tensor) for tensor in self.module.state_dict(keep_vars=True).values()}
         derived = {buffer.data_ptr() for buffer in self.module.buffers() if id(buffer) not in saved}
-        wanted = dtype and getattr(torch, np.dtype(dtype).name)
+        wanted = dtype and _torch_dtype(dtype)
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
             stays = not wanted or not tensor.is_floating_point()
@@ -66,9 +66,23 @@ class Invocation:
         return Invocation(call, copy_of(self.module, convert), args, kwargs)
 
     @torch.inference_mode(False)
+    def cast(self, dtype: Any) -> "Invocation":
+        """After `module.to(dtype)`, which narrows every buffer too, and with its float inputs in that dtype."""
+        twin, wanted = self.copied(np.float32), _torch_dtype(dtype)
+        args, kwargs = map_tensors(lambda x: x.to(wanted) if x.is_floating_point() else x, (twin.args, twin.kwargs))
+        replaced = self.narrow_dtypes - {wanted}
+        call = functools.partial(_with_dtypes_replaced, replaced, wanted, self.call) if replaced else self.call
+        return Invocation(call, twin.module.to(wanted), args, kwargs)
+
+    def under_autocast(self, dtype: Any) -> "Invocation":
+        """In FP32, inside `torch.autocast` with that dtype."""
+        twin = self.copied(np.float32)
+        return dataclasses.replace(twin, call=functools.partial(_under_autocast, _torch_dtype(dtype), twin.call))
+
+    @torch.inference_mode(False)
     def exported(self) -> Graph:
         try:
-            return export(self.module, *self._inputs(), self.call)
+            return export(self.module, *self._inputs(), annotating(self.call))
         except InputError as error:
             if error.__cause__:  # the module may not take these inputs at all, which is the better thing to say
                 self.outputs()
@@ -114,6 +128,15 @@ class Invocation:
     @property
     def _name(self) -> str:
         return type(self.module).__name__
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return getattr(torch, np.dtype(dtype).name)
+
+
+def _under_autocast(dtype: torch.dtype, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast("cpu", dtype):
+        return call(*args, **kwargs)
 
 
 def _with_dtypes_replaced(

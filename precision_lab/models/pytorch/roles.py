@@ -3,11 +3,12 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from precision_lab.models.pytorch.graph import Graph, Node, upstream
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.sites import Site
-from precision_lab.transforms.markers import with_implied_role
+from precision_lab.transforms.markers import roles_by_name, with_implied_role
 
 # For modules that hold no others, by the name of their class or of one of its bases.
 _BY_CLASS = {
@@ -16,11 +17,36 @@ _BY_CLASS = {
     "loss": re.compile(r".*Loss"),
 }
 _POSITIONAL = re.compile(r".*(Rotary|Sinusoid|Timesteps).*")
+_LIBRARIES = ("torch", "transformers", "diffusers", "timm")  # whose classes are what their names say
 
 
-def with_roles(graph: Graph, classes: Mapping[str, Sequence[str]], heads: Sequence[str]) -> Graph:
-    """`classes` names those of each module that holds no others, and `heads` the modules that give logits."""
+def with_roles(graph: Graph, module: Any) -> Graph:
+    """A role that rests on the name of one of the caller's own classes or modules is a guess, and no product's."""
+    leaves = {path: leaf for path, leaf in module.named_modules(remove_duplicate=False) if not any(leaf.children())}
+    classes = {path: [cls.__name__ for cls in type(leaf).__mro__] for path, leaf in leaves.items()}
+    stock = {path: classes[path] for path, leaf in leaves.items() if _is_stock(leaf)}
+    declared_head = getattr(module, "get_output_embeddings", lambda: None)()
+    heads = [path for path, leaf in leaves.items() if leaf is declared_head]
+    named_heads = [path for path in leaves if "head" in roles_by_name(path)]
+
     flow = _Flow(graph)
+    known, suggested = _roles(flow, stock, heads), _roles(flow, classes, [*heads, *named_heads])
+
+    def with_its_roles(node: Node) -> Node:
+        guessed = tuple(role for role in suggested[node.name] if role not in known[node.name])
+        if node.is_product and set(guessed) - {"head"}:
+            return dataclasses.replace(node, roles=known[node.name])
+        return dataclasses.replace(node, roles=suggested[node.name], guessed=guessed)
+
+    return dataclasses.replace(graph, nodes=tuple(map(with_its_roles, graph.nodes)))
+
+
+def _is_stock(leaf: Any) -> bool:
+    return all(code.__module__.partition(".")[0] in _LIBRARIES for code in (type(leaf), type(leaf).forward))
+
+
+def _roles(flow: "_Flow", classes: Mapping[str, Sequence[str]], heads: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """By node. `classes` names those of modules that hold no others, and `heads` the modules that give logits."""
     positions, scores = _positions(flow, classes), set(_scores(flow))
 
     def roles(node: Node) -> tuple[str, ...]:
@@ -33,7 +59,7 @@ def with_roles(graph: Graph, classes: Mapping[str, Sequence[str]], heads: Sequen
         found += ["scores"] * (node.name in scores) + ["residual"] * _is_residual(flow, node)
         return tuple(dict.fromkeys(found))
 
-    return dataclasses.replace(graph, nodes=tuple(dataclasses.replace(n, roles=roles(n)) for n in graph.nodes))
+    return {name: roles(node) for name, node in flow.nodes.items()}
 
 
 def sites_of(graph: Graph) -> dict[str, list[Site]]:
@@ -41,7 +67,7 @@ def sites_of(graph: Graph) -> dict[str, list[Site]]:
     values = {**graph.inputs, **graph.parameters, **graph.buffers, **{node.name: node.result for node in graph.nodes}}
 
     def sites(node: Node) -> Iterator[Site]:
-        own, steps = with_implied_role(Site(node.scope, node.roles[::-1])), node.operation.steps
+        own, steps = with_implied_role(Site(node.scope, node.roles[::-1], node.guessed)), node.operation.steps
         for roles in steps:
             if roles == ("matmul",):
                 has_batch = len(steps) > 1 or all(values[name].ndim > 2 for name in node.reads[-2:])

@@ -6,11 +6,13 @@ that a handler meets nothing but first-order operations.
 
 from jax.extend import core
 
+from precision_lab.transforms.walker.kernels import is_in_library_function as is_in_library_function
 from precision_lab.transforms.walker.kernels import is_in_statistic as is_in_statistic
 from precision_lab.transforms.walker.pieces import Piecewise as Piecewise
 from precision_lab.transforms.walker.values import FLOAT32 as FLOAT32
 from precision_lab.transforms.walker.values import Handler as Handler
 from precision_lab.transforms.walker.values import Interceptor as Interceptor
+from precision_lab.transforms.walker.values import Loop as Loop
 from precision_lab.transforms.walker.values import Operation as Operation
 from precision_lab.transforms.walker.values import Value as Value
 from precision_lab.transforms.walker.values import Watcher as Watcher

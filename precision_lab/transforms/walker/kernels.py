@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 from precision_lab.numerics.sites import Site
 from precision_lab.transforms.markers import kernel_marked
+from precision_lab.transforms.walker.frames import frames_of
 from precision_lab.transforms.walker.values import Operation
 
-# Frames are spelt `path:qualified name`.
 _FUSED = re.compile(
-    r"/jax/.*:([cgs]?elu|glu|leaky_relu|mish|(hard_)?silu|(hard|log)_sigmoid|(log_)?softmax|soft_sign|softplus)$"
-    r"|/jax/.*:(squareplus|sparse_plus|sparse_sigmoid)$"
-    r"|/(jax|flax|equinox)/.*:dot_product_attention$"
-    r"|/(flax|equinox)/.*(?P<linear>linear|conv)\.py:_?(Dense|Linear|Conv|Einsum)\w*\.__call__$"
+    r"^jax/.*:([cgs]?elu|glu|leaky_relu|mish|(hard_)?silu|(hard|log)_sigmoid|(log_)?softmax|soft_sign|softplus)$"
+    r"|^jax/.*:(squareplus|sparse_plus|sparse_sigmoid)$"
+    r"|^(jax|flax|equinox)/.*:dot_product_attention$"
+    r"|^(flax|equinox)/.*(?P<linear>linear|conv)\.py:_?(Dense|Linear|Conv|Einsum)\w*\.__call__$"
 )
-_STATISTICS = re.compile(r"/jax/.*:_?(nan)?(mean|var|std)$")
+_STATISTICS = re.compile(r"^jax/.*:_?(nan)?(mean|var|std)$")
 
 
 class Kernel(NamedTuple):
@@ -32,7 +32,7 @@ def kernel_of(eqn: Any, site: Site) -> Kernel | None:
         return Kernel(marked, is_linear=marked[-1].endswith("linear"))
     if {"scores", "softmax"} & set(site.roles):
         return Kernel("attention")
-    frames = _frames(eqn)
+    frames = frames_of(eqn)
     for depth, (frame, _) in enumerate(frames):
         if match := _FUSED.search(frame):
             return Kernel((site.scope, frame, *frames[:depth]), is_linear=bool(match["linear"]))
@@ -41,16 +41,9 @@ def kernel_of(eqn: Any, site: Site) -> Kernel | None:
 
 def is_in_library_function(eqn: Any) -> bool:
     """Whether it is part of a stock activation, attention or linear layer."""
-    return any(_FUSED.search(frame) for frame, _ in _frames(eqn))
+    return any(_FUSED.search(frame) for frame, _ in frames_of(eqn))
 
 
 def is_in_statistic(op: Operation) -> bool:
     """Whether it is part of a mean or a variance, which JAX computes in FP32 whatever the dtype of its input."""
-    return any(_STATISTICS.search(frame) for frame, _ in _frames(op.equation))
-
-
-def _frames(eqn: Any) -> list[tuple[str, int]]:
-    """Each function that was running when it was traced, outermost first, with the instruction that it had reached."""
-    codes, instructions = eqn.source_info.traceback.raw_frames() if eqn.source_info.traceback else ((), ())
-    names = [f"{code.co_filename}:{code.co_qualname}".replace("\\", "/") for code in codes]
-    return list(zip(names, instructions, strict=True))[::-1]
+    return any(_STATISTICS.search(frame) for frame, _ in frames_of(op.equation))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import core
 
@@ -31,8 +32,13 @@ def body_of(eqn: Any) -> Any:
 
 
 def given(x: Any, is_weight: bool = False) -> Value:
-    """An argument, or an array that the function closes over."""
+    """An argument."""
     return Value(x, Origin.DATA if is_inexact(x) else Origin.CONSTANT, is_weight=is_weight)
+
+
+def closed_over(x: Any, tables: Origin) -> Value:
+    """One that is known before tracing is a table, and has the origin `tables`. An outer trace's is an argument."""
+    return given(x) if isinstance(x, jax.core.Tracer) or not is_inexact(x) else Value(x, tables)
 
 
 def spelt(literal: Any) -> Value:
@@ -40,21 +46,23 @@ def spelt(literal: Any) -> Value:
     return Value(array, Origin.CONSTANT, float(array) if is_float(array) and array.ndim == 0 else None)
 
 
-def bound(jaxpr: Any, inputs: Sequence[Value]) -> dict[Any, Value]:
+def bound(jaxpr: Any, inputs: Sequence[Value], tables: Origin) -> dict[Any, Value]:
     """The variables with which a jaxpr starts."""
     variables = [*opened(jaxpr).constvars, *opened(jaxpr).invars]
-    return dict(zip(variables, [*map(given, getattr(jaxpr, "consts", ())), *inputs], strict=True))
+    closures = [closed_over(x, tables) for x in getattr(jaxpr, "consts", ())]
+    return dict(zip(variables, [*closures, *inputs], strict=True))
 
 
-def of_results(eqn: Any, operands: Sequence[Value]) -> list[Value]:
+def of_results(eqn: Any, operands: Sequence[Value], tables: Origin) -> list[Value]:
     """All that is known of an equation's results, but for their arrays and producers."""
     name = eqn.primitive.name
     if name in (*CALLS, *DERIVATIVE_RULES):
-        return _through(body_of(eqn), operands)
+        return _through(body_of(eqn), operands, tables)
     if name in LOOPS:
-        return _through(body_of(eqn), in_every_pass(eqn, operands)[-len(opened(body_of(eqn)).invars) :])
+        inputs = in_every_pass(eqn, operands, tables)[-len(opened(body_of(eqn)).invars) :]
+        return _through(body_of(eqn), inputs, tables)
     if name == "cond":
-        outcomes = [_through(branch, operands[1:]) for branch in eqn.params["branches"]]
+        outcomes = [_through(branch, operands[1:], tables) for branch in eqn.params["branches"]]
         return [functools.reduce(_either, values) for values in zip(*outcomes, strict=True)]
     kind = kind_of(name)
     if kind.only_moves and len(operands) in (1, len(eqn.outvars)):
@@ -79,11 +87,11 @@ def carries(loop: Any) -> dict[int, int]:
     return {result: skipped + place for result, place in places if body.outvars[result] is not body.invars[place]}
 
 
-def in_every_pass(loop: Any, operands: Sequence[Value]) -> list[Value]:
+def in_every_pass(loop: Any, operands: Sequence[Value], tables: Origin) -> list[Value]:
     """A loop's operands, with only as much said of each carry as holds in all passes."""
     body, places, values = body_of(loop), carries(loop), list(operands)
     while places:
-        results = _through(body, values[-len(opened(body).invars) :])
+        results = _through(body, values[-len(opened(body).invars) :], tables)
         merged = [_either(values[place], results[result]) for result, place in places.items()]
         is_settled = merged == [_bare(values[place]) for place in places.values()]
         values = substitute(values, list(places.values()), merged)
@@ -92,14 +100,14 @@ def in_every_pass(loop: Any, operands: Sequence[Value]) -> list[Value]:
     return values
 
 
-def _through(jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
-    values = bound(jaxpr, inputs)
+def _through(jaxpr: Any, inputs: Sequence[Value], tables: Origin) -> list[Value]:
+    values = bound(jaxpr, inputs, tables)
 
     def read(var: Any) -> Value:
         return spelt(var) if isinstance(var, core.Literal) else values[var]
 
     for eqn in opened(jaxpr).eqns:
-        values.update(zip(eqn.outvars, of_results(eqn, list(map(read, eqn.invars))), strict=True))
+        values.update(zip(eqn.outvars, of_results(eqn, list(map(read, eqn.invars)), tables), strict=True))
     return [_bare(read(var)) for var in opened(jaxpr).outvars]
 
 

@@ -27,6 +27,18 @@ class Value:
     producers: tuple["Operation", ...] = ()  # none for an input or a loop's carry, and one for each branch of a cond
 
 
+@dataclass(frozen=True)
+class Loop:
+    length: int | None = None  # which only a scan knows
+    is_reversed: bool = False
+
+    def index(self, count: int) -> int:
+        """Which pass it is in, after so many. A scan's is the index of its slice, in the backward pass too."""
+        if not self.length:
+            return count
+        return self.length - 1 - count % self.length if self.is_reversed else count % self.length
+
+
 @dataclass(frozen=True, eq=False)
 class Operation:
     """One first-order equation. `operands` and `results` are the shapes and dtypes as traced.
@@ -42,6 +54,14 @@ class Operation:
     enclosure: str = ""  # the innermost scan, while or cond that it lies in
     is_fused: bool = False  # it lies inside a kernel, whose edges are operations of their own
     is_backward: bool = False  # it comes from a gradient that the function takes for itself
+    line: str = ""  # `path:number` in the caller's code. That of a derivative is the line that it differentiates
+    loop: Loop | None = None  # the innermost that it lies in
+
+    @property
+    def expression(self) -> int | None:
+        """Equal for an operation and for those that differentiation makes of it, as long as they are alive."""
+        traceback = self.equation.source_info.traceback if self.equation else None
+        return id(traceback) if traceback else None
 
     @property
     def kind(self) -> Kind:

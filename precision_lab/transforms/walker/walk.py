@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,18 @@ from jax.extend import core, source_info_util
 
 from precision_lab.errors import InputError
 from precision_lab.numerics.dtypes import cast, is_float, is_narrow_float, is_wide_float
-from precision_lab.numerics.sites import TOP, Site
+from precision_lab.numerics.sites import ROLES, TOP, Site, short_line
 from precision_lab.transforms.markers import descend, with_implied_role
 from precision_lab.transforms.primitives import CONSTANT, KERNEL_INPUT, KERNEL_OUTPUT, Kind, Origin, kind_of
 from precision_lab.transforms.walker import derivatives, origins
+from precision_lab.transforms.walker.frames import callers_line, is_in_stock_norm
 from precision_lab.transforms.walker.kernels import Kernel, is_in_library_function, kernel_of
 from precision_lab.transforms.walker.origins import CALLS, DERIVATIVE_RULES, LOOPS, body_of, opened
 from precision_lab.transforms.walker.values import (
     FLOAT32,
     Handler,
     Interceptor,
+    Loop,
     Operation,
     Value,
     Watcher,
@@ -47,9 +49,13 @@ class Walker:
     as_written: bool = False  # trace narrow arguments as they are
     undoes_casts: bool = False  # the handler may leave wide what was traced narrow, so that crosses as `boundary` too
     finds_kernels: bool = False
+    guesses: tuple[str, ...] = ROLES  # the roles that a name may give
+    tables: Origin = Origin.DATA  # the origin of the float arrays that the function closes over
     is_fused: bool = False  # inside a kernel
     is_backward: bool = False
     enclosure: str = ""
+    loop: Loop | None = None
+    line: str = ""
 
     def through(self, *interceptors: Interceptor | None) -> "Walker":
         """This walker with its handler wrapped in each of `interceptors`, from the inside out."""
@@ -96,20 +102,32 @@ class Walker:
         return [cast(x, self._boundary_dtype(var.aval)) for x, var in zip(arrays, variables, strict=True)]
 
     def _walk(self, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
-        frame, jaxpr = _Frame(jaxpr, inputs), opened(jaxpr)
+        frame, jaxpr = _Frame(jaxpr, inputs, self.tables), opened(jaxpr)
         last_reader = {var: eqn for eqn in jaxpr.eqns for var in eqn.invars if isinstance(var, core.Var)}
         outputs = {var for var in jaxpr.outvars if isinstance(var, core.Var)}
         for eqn in jaxpr.eqns:
             source = eqn.source_info
-            is_backward = self.is_backward or "transpose(" in str(source.name_stack)
-            inner = replace(self, site=descend(self.site, str(source.name_stack)), is_backward=is_backward)
             name_stack = source_info_util.current_name_stack() + source.name_stack
             with source_info_util.user_context(source.traceback, name_stack=name_stack), eqn.ctx.manager:
-                frame.run(inner, eqn)
+                frame.run(self._at(eqn), eqn)
             for var in eqn.invars:  # run eagerly, a model would otherwise keep every activation
                 if isinstance(var, core.Var) and last_reader[var] is eqn and var not in outputs:
                     frame.forget(var)
         return [frame.result(self, var) for var in jaxpr.outvars]
+
+    def _at(self, eqn: Any) -> "Walker":
+        name_stack, line = str(eqn.source_info.name_stack), callers_line(eqn) or self.line
+        site = descend(self.site, name_stack)
+        if is_in_stock_norm(eqn):
+            site = site.with_role("norm")
+        if self.as_written:  # such code often has no scopes, and is mended line by line
+            site = replace(site, line=short_line(line))
+        return replace(self, site=site, line=line, is_backward=self.is_backward or "transpose(" in name_stack)
+
+    def _inside(self, eqn: Any) -> "Walker":
+        name = eqn.primitive.name
+        loop = Loop(eqn.params.get("length"), eqn.params.get("reverse", False)) if name in LOOPS else self.loop
+        return self if name == "remat2" else replace(self, enclosure=name, loop=loop)
 
     def step(self, eqn: Any, operands: Sequence[Value]) -> list[Value]:
         name = eqn.primitive.name
@@ -122,21 +140,21 @@ class Walker:
             rebuilt = derivatives.custom_vjp(self, eqn, operands)
             arrays = rebuilt(*self.at_boundary([value.array for value in operands], eqn.invars))
         elif name in (*LOOPS, "cond", "remat2"):
-            arrays, producers = (self if name == "remat2" else replace(self, enclosure=name))._rebind(eqn, operands)
+            arrays, producers = self._inside(eqn)._rebind(eqn, operands)
         else:
             op = self._operation(eqn)
             arrays, producers = list(self.handler(op, operands)), [(op,)] * len(eqn.outvars)
-        results = zip(origins.of_results(eqn, operands), arrays, producers, strict=True)
+        results = zip(origins.of_results(eqn, operands, self.tables), arrays, producers, strict=True)
         return [replace(value, array=x, producers=made_by) for value, x, made_by in results]
 
     def mark(self, primitive: str, site: Site, aval: Any, value: Value) -> Value:
         """`value`, once it has been through one of the walker's own operations."""
-        op = Operation(site, primitive, [aval], [aval], enclosure=self.enclosure)
+        op = Operation(site, primitive, [aval], [aval], None, self.enclosure, False, *self._whence)
         origin = Origin.DATA if value.origin is Origin.SUM else value.origin
         return replace(value, array=self.handler(op, [value])[0], origin=origin, producers=(op,))
 
     def site_of(self, eqn: Any) -> Site:
-        site = with_implied_role(self.site)
+        site = with_implied_role(self.site).without_guesses(but=self.guesses)
         if kind_of(eqn.primitive.name) is not Kind.MATMUL:
             return site
         has_batch = eqn.primitive.name == "dot_general" and eqn.params["dimension_numbers"][1][0]
@@ -151,14 +169,16 @@ class Walker:
                 "unnoticed. Transform the function inside it instead, or use a plain JAX equivalent."
             )
         operands, results = ([var.aval for var in variables] for variables in (eqn.invars, eqn.outvars))
-        return Operation(
-            self.site_of(eqn), name, operands, results, eqn, self.enclosure, self.is_fused, self.is_backward
-        )
+        return Operation(self.site_of(eqn), name, operands, results, eqn, self.enclosure, self.is_fused, *self._whence)
+
+    @property
+    def _whence(self) -> tuple[bool, str, Loop | None]:
+        return self.is_backward, self.line, self.loop
 
     def _rebind(self, eqn: Any, operands: Sequence[Value]) -> tuple[list[Any], list[tuple[Operation, ...]]]:
         """The results of a loop, a cond or a remat whose bodies are walked behind their old signatures."""
         carries = origins.carries(eqn) if eqn.primitive.name in LOOPS else {}
-        inputs = origins.in_every_pass(eqn, operands) if carries else list(operands)
+        inputs = origins.in_every_pass(eqn, operands, self.tables) if carries else list(operands)
         outcomes: list[list[Value]] = []
         if eqn.primitive.name == "cond":
             bodies = {"branches": tuple(self._retrace(b, inputs[1:], outcomes.append) for b in eqn.params["branches"])}
@@ -208,19 +228,26 @@ def _is_exact(eqn: Any, literal: float | None, operands: Sequence[Value]) -> boo
     return is_whole and is_counting and are_constant(operands)
 
 
+class _Birth(NamedTuple):
+    """Where in a kernel a value was made."""
+
+    kernel: Kernel
+    site: Site
+    walker: Walker
+
+
 class _Frame:
     """The variables of one jaxpr. A value that is made in a kernel stays unrounded until it is read outside."""
 
-    def __init__(self, jaxpr: Any, inputs: Sequence[Value]) -> None:
-        self._values = origins.bound(jaxpr, inputs)
+    def __init__(self, jaxpr: Any, inputs: Sequence[Value], tables: Origin) -> None:
+        self._values = origins.bound(jaxpr, inputs, tables)
         self._constants = set(opened(jaxpr).constvars)
-        self._made_in: dict[Any, tuple[Kernel, Site]] = {}
+        self._made_in: dict[Any, _Birth] = {}
         self._crossed: dict[Any, dict[Kernel | None, Value]] = {}  # once for each kernel, where its gradient is summed
 
     def run(self, walker: Walker, eqn: Any) -> None:
-        kernel, site = None, walker.site
-        if walker.finds_kernels:
-            kernel, site = self._place(walker, eqn)
+        birth = self._birth(walker, eqn) if walker.finds_kernels else None
+        kernel, site = (birth.kernel, birth.site) if birth else (None, walker.site)
         is_new_layer = bool(kernel and kernel.is_linear and kind_of(eqn.primitive.name) is Kind.MATMUL)
         operands = [self._read(walker, var, kernel, site, is_new_layer) for var in eqn.invars]
         # GELU's own constants and their like are rounded once, like any operand, and nothing compounds that.
@@ -231,8 +258,8 @@ class _Frame:
                 operands[i] = walker.mark(CONSTANT, site, var.aval, operands[i])
         inside = replace(walker, finds_kernels=False, is_fused=True) if kernel else walker
         self._values.update(zip(eqn.outvars, inside.step(eqn, operands), strict=True))
-        if kernel:
-            self._made_in.update((var, (kernel, site)) for var in eqn.outvars)
+        if birth:
+            self._made_in.update(dict.fromkeys(eqn.outvars, birth))
 
     def result(self, walker: Walker, var: Any) -> Value:
         value = self._read(walker, var, None, walker.site)
@@ -249,23 +276,27 @@ class _Frame:
         """The value of `var`, as a reader in `kernel` and at `site` gets it."""
         if isinstance(var, core.Literal):
             return origins.spelt(var)
-        value, (home, made_at) = self._values[var], self._made_in.get(var, (None, None))
+        value, birth = self._values[var], self._made_in.get(var)
+        home = birth.kernel if birth else None
         if (home == kernel and not is_new_layer) or not is_wide_float(var.aval):
             return value
         crossed = self._crossed.setdefault(var, {})
         if None not in crossed:
-            crossed[None] = walker.mark(KERNEL_OUTPUT, made_at, var.aval, value) if made_at else value
+            crossed[None] = birth.walker.mark(KERNEL_OUTPUT, birth.site, var.aval, value) if birth else value
         if kernel not in crossed:
             is_scale = value.origin is Origin.CONSTANT and not var.aval.shape  # which a kernel takes in FP32
             crossed[kernel] = value if is_scale else walker.mark(KERNEL_INPUT, site, var.aval, crossed[None])
         return crossed[kernel]
 
-    def _place(self, walker: Walker, eqn: Any) -> tuple[Kernel | None, Site]:
-        """The kernel that `eqn` belongs to, and the site whose format holds at that kernel's edge."""
+    def _birth(self, walker: Walker, eqn: Any) -> _Birth | None:
+        """The kernel that `eqn` belongs to, if any, with the site whose format holds at that kernel's edge."""
         site, kind = walker.site_of(eqn), kind_of(eqn.primitive.name)
         variables = [var for var in eqn.invars if isinstance(var, core.Var)]
         if kind.only_moves:  # it rounds nothing, so it goes with the value that it moves
             stays_wide = variables and all(is_wide_float(var.aval) for var in eqn.outvars)
-            return self._made_in.get(variables[0], (None, site)) if stays_wide else (None, site)
+            return self._made_in.get(variables[0]) if stays_wide else None
         reads_data = kind is Kind.MATMUL or any(self._values[var].origin is not Origin.CONSTANT for var in variables)
-        return (kernel_of(eqn, site) if reads_data else None), site
+        if not (kernel := kernel_of(eqn, site) if reads_data else None):
+            return None
+        # A product is rounded where it leaves its layer, and no name may widen it there either.
+        return _Birth(kernel, site.without_guesses(but=["head"]) if kernel.is_linear else site, walker)
