@@ -124,6 +124,8 @@ def _new_folder(job: Job, backend: Backend) -> RunFolder:
         name, manifest = json.loads(team.writers(""))
         return UnwrittenFolder(Path(job.config.out).expanduser() / name, manifest)
     manifest = {"study": job.study, "sweep": job.swept, **now}
+    if job.swept:
+        manifest["sweep_id"] = job.sweep_id
     with raising():
         folder = RunFolder.create(job.config.out, job.experiment, job.to_yaml(), manifest)
     team.writers(json.dumps([folder.path.name, folder.manifest()]))

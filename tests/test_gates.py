@@ -220,3 +220,10 @@ def test_the_manuals_guard_passes_and_fails_when_the_model_regresses():
     names["model"] = lambda weights, x: (x @ weights + 300) - 300
     with pytest.raises(AssertionError, match="bf16 is broken"):
         names["test_bf16_is_safe"]()
+
+
+def test_a_sweep_is_known_by_the_command_that_made_it(cli):
+    for lengths, out in ("[8,16]", "new"), ("[4,8]", "old"), ("[4,8]", "new"):
+        assert cli("run", "exp=accumulation", "accumulators=bf16", f"sweep.lengths={lengths}", f"out={out}")[0] == 0
+    status, printed = cli("diff", "old", "new", "fail_on=changed", "--json")
+    assert (status, len(printed.splitlines())) == (0, 2)

@@ -21,13 +21,14 @@ usage: python -m precision_lab VERB …   (or: precision-lab VERB …)
   run exp=NAME_OR_FILE [key=value …]   Run an experiment, print its findings and store the run
   resume RUN [hosts.…] [mesh.…]        Finish an interrupted training run, given its folder
   report RUN [RUN …] [out=FILE]        One HTML page, with several runs side by side
-  diff OLD NEW [fail_on=worse]         What moved between two stored runs of one study
+  diff OLD NEW [fail_on=worse]         What moved between two stored runs, or two sweeps
   list [NAME]                          Experiments and regimes; or one experiment's keys, or one regime
   explain regime=… model=…             The format of every operation, grouped by scope
   doctor [platform=…] [model=…]        What this device really does with each format, and the plan for it
   doctor target=v5e:2x2 [regimes=…]    What the TPU compiler makes of each regime, with no TPU
 
 run, resume, report and diff take --json, which prints a line for each run, or --markdown.
+Those and the page quote your own text only with quote=true, which run and report take.
 
 examples:
   python -m precision_lab run exp=kl_vs_fp32

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import pkgutil
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -36,6 +37,7 @@ class Job:
     study: str
     config: StudyConfig
     swept: Mapping[str, Any] = field(default_factory=dict)
+    sweep_id: str = field(default="", compare=False)  # the same for all the runs of one command
 
     @property
     def is_resumable(self) -> bool:
@@ -90,11 +92,11 @@ class Experiment:
         if (size := math.prod(map(len, sweeps.values()))) > MAX_SWEEP:
             raise InputError(f"This sweep has {size:,} runs, and the limit is {MAX_SWEEP}. Split it.")
 
-        jobs = []
+        jobs, sweep_id = [], secrets.token_hex(4)
         for values in itertools.product(*sweeps.values()):
             config = validate(self.config_class, nest(keys | dict(zip(sweeps, values, strict=True))))
             resolved = _flatten(config.model_dump(mode="json"))
-            jobs.append(Job(self.name, self.study, config, {key: resolved.get(key) for key in sweeps}))
+            jobs.append(Job(self.name, self.study, config, {key: resolved.get(key) for key in sweeps}, sweep_id))
         return jobs
 
 
