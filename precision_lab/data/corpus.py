@@ -1,5 +1,6 @@
 """Text to train on: a tokenizer made for it, and a held-out part."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -7,6 +8,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from precision_lab.data.texts import Document
 from precision_lab.data.windows import Window, count_targets
 from precision_lab.errors import InputError
+
+# The trainer holds hundreds of bytes for each character of a piece. It splits words at these ends anyway.
+_PIECE = re.compile(r".{1,65536}(?:\Z|(?<=\S)(?=[ \t\n]))|.{1,65536}", re.DOTALL)
 
 
 def train_tokenizer(documents: Iterable[Document], vocabulary: int) -> Tokenizer:
@@ -16,7 +20,8 @@ def train_tokenizer(documents: Iterable[Document], vocabulary: int) -> Tokenizer
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=vocabulary, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator((document.prompt + document.text for document in documents), trainer)
+    pieces = (piece[0] for document in documents for piece in _PIECE.finditer(document.prompt + document.text))
+    tokenizer.train_from_iterator(pieces, trainer)
     return tokenizer
 
 

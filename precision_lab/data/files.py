@@ -1,4 +1,4 @@
-"""Which files hold a user's texts, and what is in each."""
+"""What is in a user's file."""
 
 import codecs
 import gzip
@@ -9,15 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from precision_lab.data.folders import list_files
 from precision_lab.errors import InputError
-
-# What describes a dataset, and what systems and editors leave in its folder.
-_NOT_DATA = re.compile(
-    r"\..*|~\$.*|.*~|__macosx|__pycache__|desktop\.ini|thumbs\.db|icon\r|_success|citation\.cff"
-    r"|(readme|licen[cs]e|changelog|notice|(md5|sha\d+)sums)([._-]([a-z]{2}|apache|mit)){0,2}(\.(md|rst|txt))?"
-    r"|(dataset_infos?|dataset_dict|dataset-metadata|state)\.json",
-    re.IGNORECASE | re.DOTALL,
-)
 
 _AS_TEXT, _AS_CSV, _UNPACK = "Save it as plain text", "Save it as CSV", "Unpack it, and name what it holds"
 _OFFICE = {
@@ -52,10 +45,7 @@ _MARKS = {
 
 def data_files(root: Path) -> list[Path]:
     """The file itself, or a folder's files in order of name, less those that are no data."""
-    if not root.is_dir():
-        return [root]
-    files = (path for path in root.rglob("*") if path.is_file())
-    return sorted(path for path in files if not any(map(_NOT_DATA.fullmatch, path.relative_to(root).parts)))
+    return list_files(root).files
 
 
 def suffix_of(path: Path) -> str:

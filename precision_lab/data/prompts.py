@@ -1,12 +1,14 @@
 """From documents to prompts, which a model is to continue."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from precision_lab.data.texts import Document
-from precision_lab.data.windows import Window, closing_tokens, encode
+from precision_lab.data.tokens import added_tokens, first_ids, tokenise
+from precision_lab.data.windows import Window
 from precision_lab.errors import InputError
 
 
@@ -24,15 +26,14 @@ def cut_prompts(
     """
     prompts, total = [], 0
     for number, document in enumerate(documents):
-        tokens = document.tokens if isinstance(document, Window) else _opening(document, tokenizer, length)
-        if len(tokens) > length:
-            raise InputError(f"The prompt of document {number + 1} has over {length} tokens. Raise seq_len.")
+        window = document if isinstance(document, Window) else _opening(number, document, tokenizer, length)
+        tokens = window.tokens
         if not len(tokens):
             raise InputError(f"Document {number + 1} gives no token to continue. Give it a longer prompt.")
         if max_tokens is not None and (total := total + len(tokens)) > max_tokens:
             break
         start = None if start_token is None else np.array([start_token], np.int32)
-        prompts.append(Window(number, tokens) if start is None else Window(number, start, source=tokens))
+        prompts.append(window if start is None else replace(window, tokens=start, source=tokens))
     if not prompts:
         raise InputError(f"The first prompt alone has over max_tokens={max_tokens}. Raise that, or lower seq_len.")
     return prompts
@@ -48,11 +49,11 @@ def leave_room(prompts: Iterable[Window], new_tokens: int, max_positions: int, u
         )
 
 
-def _opening(document: Document, tokenizer: Tokenizer, length: int) -> np.ndarray:
-    """A text is cut to `length`, and a prompt is not."""
-    encoding = encode(tokenizer, Document(document.prompt or document.text), length)
-    # What the tokenizer adds at the end, as T5's does, stays there.
-    closing = len(closing_tokens(encoding))
-    end = len(encoding) - closing
-    kept = end if document.prompt else min(end, length - closing)
-    return np.array(encoding.ids[:kept] + encoding.ids[end:], np.int32)
+def _opening(number: int, document: Document, tokenizer: Tokenizer, length: int) -> Window:
+    """A text is cut to `length`, and a prompt is not. What the tokenizer adds at the end, as T5's does, stays there."""
+    opening, closing = added_tokens(tokenizer)
+    room = length - len(opening) - len(closing)
+    ids = first_ids(tokenise(tokenizer, document.prompt or document.text), room + 1)
+    if document.prompt and len(ids) > room:
+        raise InputError(f"The prompt of document {number + 1} has over {length} tokens. Raise seq_len.")
+    return Window(number, np.array([*opening, *ids[:room], *closing], np.int32), is_cut=len(ids) > room)

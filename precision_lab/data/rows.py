@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import pyarrow.parquet
 
 from precision_lab.data.chats import CHAT_FIELDS, holds_turns
 from precision_lab.data.files import opened, read_characters, refuse_other_kinds, suffix_of
+from precision_lab.data.omissions import Omissions
 from precision_lab.errors import InputError
 
 Rows = Iterator[tuple[str, Any]]  # where each lies, and the row: as a rule, a mapping from fields to values
@@ -23,6 +24,8 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # which no text holds
 _TOP_LINES = 20  # among which a header is looked for, since a title may stand above it
 _NAME = r'(?:[\w"][\w" :.-]{0,40})?'  # of a column. Prose would have a space after the comma
+_SHORT_NAME = re.compile(r"(?=.{0,32}$)([^\W\d][\w.:-]*( \w+)?)?")
+_NO_TITLE = re.compile(r'[\s,;|"]*|sep=.\s*')  # Excel may be told the delimiter in a first line
 _GAP = re.compile(r"[\s\ufeff]*")  # joining files leaves their marks between rows
 
 
@@ -30,12 +33,14 @@ def holds_rows(path: Path) -> bool:
     return suffix_of(path) in (*_PARQUET, *_JSON, *_TABLE)
 
 
-def read_rows(path: Path, encoding: str, wanted: Collection[str]) -> Rows:
+def read_rows(path: Path, encoding: str, wanted: Collection[str], omissions: Omissions) -> Rows:
     """`wanted` are the fields, as `plain_name` spells them, by one of which a header is known."""
     if suffix_of(path) in _PARQUET:
         return _parquet_rows(path)
-    read = _json_rows if suffix_of(path) in _JSON else _table_rows
-    return read(path, read_characters(path, encoding), wanted)
+    content = read_characters(path, encoding)
+    if suffix_of(path) in _JSON:
+        return _json_rows(path, content, wanted)
+    return _table_rows(path, content, wanted, omissions)
 
 
 def refuse_disguised_rows(path: Path, content: str, wanted: Collection[str]) -> None:
@@ -71,6 +76,11 @@ def plain_name(field: str) -> str:
     return field.strip().lower()
 
 
+def as_names(cells: Iterable[str]) -> str:
+    """For a message. Where names are missing, the user's text stands in their place, and that is not quoted."""
+    return ", ".join(cell if _SHORT_NAME.fullmatch(cell.strip()) else "…" for cell in cells)[:200]
+
+
 def _parquet_rows(path: Path) -> Rows:
     with opened(path) as file:
         refuse_other_kinds(path, file.read(512))
@@ -91,15 +101,33 @@ def _without_nulls(value: Any) -> Any:
 
 def _json_rows(path: Path, content: str, wanted: Collection[str]) -> Rows:
     """Either suffix is given to either layout: a value for each row, or one value that holds them all."""
-    values = json_values(path, content)
+
+    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """JSON's readers keep only the last value of a key."""
+        if len(value := dict(pairs)) < len(pairs):
+            for name in (*wanted, *CHAT_FIELDS, "content"):
+                if any(key == name and each != value[name] for key, each in pairs):
+                    raise ValueError(f"an object has `{name}` twice")
+        return value
+
+    values = json_values(path, content, decoder=json.JSONDecoder(object_pairs_hook=once_each))
     first = list(itertools.islice(values, 2))
     if len(first) == 1 and (rows := _rows_within(first[0][1], wanted)) is not None:
+        _refuse_other_arrays(path, first[0][1], wanted)
         return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     return itertools.chain(first, values)
 
 
-def json_values(path: Path, content: str, example: str = '{"text": "…"}') -> Rows:
-    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+def _refuse_other_arrays(path: Path, value: Any, wanted: Collection[str]) -> None:
+    arrays = [each for each in value.values() if isinstance(each, list) and each] if isinstance(value, dict) else []
+    if sum(_has(array[0], [*wanted, *CHAT_FIELDS]) for array in arrays) > 1:
+        raise InputError(f"{path} holds more than one array of rows. Save each as a file of its own.")
+
+
+def json_values(
+    path: Path, content: str, example: str = '{"text": "…"}', decoder: json.JSONDecoder | None = None
+) -> Rows:
+    decoder, line, start, end = decoder or json.JSONDecoder(), 1, 0, 0
     while (gap := _GAP.match(content, end)) and gap.end() < len(content):
         line, start = line + content.count("\n", start, gap.end()), gap.end()
         try:
@@ -145,11 +173,12 @@ def _has(row: Any, wanted: Collection[str]) -> bool:
     return isinstance(row, dict) and any(plain_name(key) in wanted for key in row)
 
 
-def _table_rows(path: Path, content: str, wanted: Collection[str]) -> Rows:
+def _table_rows(path: Path, content: str, wanted: Collection[str], omissions: Omissions) -> Rows:
     lines = io.StringIO(content).readlines()
     if not content.strip():
         return
     above, delimiter = _find_header(path, lines[:_TOP_LINES], wanted)
+    omissions.counts["title_lines"] += sum(not _NO_TITLE.fullmatch(line) for line in lines[:above])
     (_, header), *records = _records(path, lines, above, delimiter)
     names = [name for name in map(plain_name, header) if name in (*wanted, *CHAT_FIELDS)]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -178,7 +207,7 @@ def _find_header(path: Path, lines: list[str], wanted: Collection[str]) -> tuple
                 return number, delimiter if len(cells) > 1 else _NO_DELIMITER
     first = max(next((split.values() for split in splits if split[","]), [[]]), key=len)
     raise InputError(
-        f"{path} has no `{next(iter(wanted))}` column. Its first row is: {', '.join(first):.200}. "
+        f"{path} has no `{next(iter(wanted))}` column. Its first row is: {as_names(first)}. "
         "Name the column to read with text_field=, or put a row of names on top."
     )
 

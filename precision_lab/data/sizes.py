@@ -2,3 +2,5 @@
 
 WINDOW_TOKENS = 512
 BATCH_TOKENS = 512
+# A study keeps a row of figures for each token and regime, so it reads more than this only if `max_tokens` says so.
+MOST_TOKENS_UNASKED = 2_000_000

@@ -1,23 +1,25 @@
-"""A model's chat template, run in Jinja's sandbox with what Transformers gives it."""
+"""A model's chat template, and the form in which it takes a conversation."""
 
-import functools
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from precision_lab.data.chats import Chat, Message, is_text_parts
+from precision_lab.data import sandbox
+from precision_lab.data.chats import Chat, Message, check_characters, is_text_parts
+from precision_lab.data.jinja_worker import MOST_BYTES, MOST_CHARACTERS
 from precision_lab.errors import InputError
 
 # Put into a message, to see where the template writes it. Trimming, escaping and JSON leave letters alone.
 MARK = "QzjxMarkxjzQ"
+
+# A rendering may take this long, and a second more for so many messages.
+_SECONDS, _MESSAGES_A_SECOND = 2, 200
+
+
+class Rejected(InputError):
+    """The template and a conversation do not go together. It may take that in another form."""
 
 
 @dataclass(frozen=True)
@@ -29,24 +31,39 @@ class ChatTemplate:
 
     def render(self, chat: Chat, messages: Sequence[Message], *, prompt: bool = False, tag: str = "") -> str:
         """`messages`, with the variables of `chat`. A `tag` is written at both ends of each generation block."""
-        if any(map(_has_parts, messages)) and not self._reads_parts(chat):
-            messages = list(map(_joined, messages))
-        return self._run(chat, messages=list(messages), add_generation_prompt=prompt, generation_tag=tag)
+        return self._run(chat, messages, add_generation_prompt=prompt, generation_tag=tag)
 
-    def _reads_parts(self, chat: Chat) -> bool:
-        """A template that is written for strings may raise on a list, print it, or drop it."""
+    def with_parts_joined(self, chat: Chat) -> Chat:
+        """Unless the template reads parts. One that is written for strings may raise on a list, print it or drop it."""
+        roles = {message["role"] for message in chat.messages if is_text_parts(message["content"])}
+        asked = [role for role in ("system", "user", "assistant", "tool") if role in roles or role == "user"]
 
         def trial(content: Any) -> str:
-            roles = dict.fromkeys(message["role"] for message in chat.messages if _has_parts(message))
-            asked = [role for role in ("system", "user", "assistant", "tool") if role in roles or role == "user"]
-            return self._run(chat, messages=[{"role": role, "content": content} for role in asked])
+            return self._run(chat, [{"role": role, "content": content} for role in asked])
 
         try:
-            return trial([{"type": "text", "text": MARK}]) == trial(MARK)
-        except InputError:
-            return False
+            if not roles or trial([{"type": "text", "text": MARK}]) == trial(MARK):
+                return chat
+        except Rejected:
+            pass
+        return replace(chat, messages=tuple(map(_joined, chat.messages)))
 
-    def _run(self, chat: Chat, **given: Any) -> str:
+    def with_arguments_parsed(self, chat: Chat) -> Chat:
+        """The OpenAI API spells a call's arguments in a JSON string, and vLLM hands a template the object.
+
+        A template that is written for the string keeps it. It would raise on an object, drop it, or print Python.
+        """
+        parsed = tuple(with_arguments(message, _parsed) for message in chat.messages)
+        if parsed == chat.messages:
+            return chat
+        try:
+            self.render(chat, parsed)
+            marked = self.render(chat, [with_arguments(message, lambda _: {"a": MARK}) for message in parsed])
+        except Rejected:
+            return chat
+        return replace(chat, messages=parsed) if MARK in marked and str({"a": MARK}) not in marked else chat
+
+    def _run(self, chat: Chat, messages: Sequence[Message], **given: Any) -> str:
         name = "tool_use" if "tools" in chat.variables and "tool_use" in self.sources else "default"
         if name not in self.sources:
             raise InputError(
@@ -54,51 +71,52 @@ class ChatTemplate:
                 "Save the one to use as chat_template.jinja in the model's folder."
             )
         known = {"tools": None, "documents": None, "strftime_now": self.now.strftime, **self.special_tokens}
-        try:
-            return _compiled(self.sources[name]).render({**known, **chat.variables, **given})
-        except jinja2.TemplateSyntaxError as error:
-            problem = f"is not valid Jinja (line {error.lineno}: {error.message}). Mend it, or fetch it again"
-        except Exception as error:  # a template is a program, and may raise anything
-            said = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-            problem = f"fails on {chat.where}: {said:.300}. Mend that conversation, or the template"
-        raise InputError(f"The chat template of {self.model} {problem}.")
+        seconds = _SECONDS + len(messages) // _MESSAGES_A_SECOND
+        variables = {**known, **chat.variables, "messages": list(messages), **given}
+        if isinstance(text := sandbox.render(self.sources[name], variables, seconds), sandbox.Fault):
+            raise self._error(text, chat.where, seconds)
+        check_characters(text, f"What the chat template of {self.model} writes")
+        return text
+
+    def _error(self, fault: sandbox.Fault, where: str, seconds: int) -> InputError:
+        template = f"The chat template of {self.model}"
+        if fault.kind == "syntax":
+            return InputError(f"{template} is not valid Jinja ({fault.said}). Mend it, or fetch it again.")
+        if fault.kind == "raised":
+            return Rejected(f"{template} fails on {where}: {fault.said}. Mend that conversation, or the template.")
+        limit = {
+            "time": f"{seconds} seconds",
+            "memory": f"{MOST_BYTES / 1e9:g} GB of memory",
+            "length": f"{MOST_CHARACTERS:,} characters",
+            "depth": f"{fault.said} nested calls",
+        }[fault.kind]
+        return InputError(f"{template} passes the limit of {limit} on {where}. Mend the template, or shorten that row.")
 
 
-def _has_parts(message: Message) -> bool:
-    return is_text_parts(message["content"])
+def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    """`message`, with the arguments of each of its tool calls changed."""
+
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(call.get("function"), dict):
+            return call | {"function": changed(call["function"])}
+        return call | {"arguments": change(call.get("arguments"))}
+
+    return message | {"tool_calls": list(map(changed, message["tool_calls"]))} if "tool_calls" in message else message
+
+
+def with_marked_calls(message: Message, mark: Callable[[], str] = lambda: MARK) -> Message:
+    return with_arguments(message, lambda old: json.dumps({"a": mark()}) if isinstance(old, str) else {"a": mark()})
+
+
+def _parsed(arguments: Any) -> Any:
+    """A string that spells no object stays, where vLLM would lose it: a model did write it."""
+    try:
+        value = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+    return {} if value is None else value if isinstance(value, dict) else arguments
 
 
 def _joined(message: Message) -> Message:
-    return message | {"content": "".join(p["text"] for p in message["content"])} if _has_parts(message) else message
-
-
-class _Generation(Extension):
-    """`{% generation %}`, with which a template says what the assistant wrote."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        opening, closing = (nodes.Output([nodes.Name("generation_tag", "load")]) for _ in range(2))
-        return nodes.Scope([opening, *body, closing]).set_lineno(line)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    """Jinja's own filter sorts keys, and escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-@functools.lru_cache(8)
-def _compiled(source: str) -> jinja2.Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-    )
-    sandbox.filters["tojson"] = _to_json
-    return sandbox.from_string(source, {"raise_exception": _raise_exception})
+    parts = message["content"]
+    return message | {"content": "".join(part["text"] for part in parts)} if is_text_parts(parts) else message

@@ -4,16 +4,27 @@ import hashlib
 import itertools
 import json
 import logging
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from precision_lab.data.chats import CHAT_FIELDS, Chat, check_characters, holds_turns, is_blank, is_null, read_chat
-from precision_lab.data.files import data_files, read_characters
-from precision_lab.data.rows import holds_rows, plain_name, read_rows, refuse_disguised_rows
+from precision_lab.data.chats import (
+    CHAT_FIELDS,
+    Chat,
+    check_characters,
+    holds_turns,
+    is_blank,
+    is_null,
+    kind_of,
+    read_chat,
+)
+from precision_lab.data.files import read_characters
+from precision_lab.data.folders import list_files
+from precision_lab.data.omissions import Omissions
+from precision_lab.data.rows import as_names, holds_rows, plain_name, read_rows, refuse_disguised_rows
 from precision_lab.errors import InputError, unknown
+from precision_lab.records import listed
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +32,16 @@ BUNDLED = "bundled:"
 PYDOC = "bundled:pydoc"  # Python's own reference manual, some 400 kB
 _BUNDLED_FOLDER = Path(__file__).with_name("bundled")
 
-# Under a cap on tokens, this many characters are read ahead, and the second number more for each token.
+# This many characters are read ahead, and the second number more for each of `max_tokens`.
 _AHEAD, _AHEAD_PER_TOKEN = 2**24, 16
+
+# Datasets keep a part of an example under these names. Other columns, such as `id` or `url`, only describe it.
+_PARTS_OF_AN_EXAMPLE = {
+    *CHAT_FIELDS,
+    *("system", "system_prompt", "history", "context", "documents", "functions"),
+    *("prompt", "instruction", "input", "question"),
+    *("response", "answer", "output", "reply", "chosen", "rejected"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,17 +56,47 @@ class Document:
         return sum(len(str(message["content"])) for message in messages) or len(self.prompt) + len(self.text)
 
 
-@dataclass(frozen=True)
 class Text:
-    """What `text=` names. Its start has been read and found sound."""
+    """What `text=` names. Its start has been read and found sound, and the rest is read as `documents` are taken."""
 
-    documents: Iterator[Document]
-    skipped_rows: int  # those with nothing in them, in that start
-    content_sha256: str  # of its first documents, which no tokenizer, window or way of saving them changes
+    def __init__(self, start: list[Document], rest: Iterable[Document], omissions: Omissions) -> None:
+        self.omissions = omissions
+        self._digest, self._hashed = hashlib.sha256(), 0  # and so many documents are in it
+        left = _AHEAD
+        while left >= 0 and self._hashed < len(start):
+            left -= start[self._hashed].characters
+            self._hash(start[self._hashed])
+        self.documents = self._hashing(itertools.chain(start, rest))
+
+    @property
+    def content_sha256(self) -> str:
+        """Of the documents that were taken, which no tokenizer, window or way of saving them changes.
+
+        It always covers the first `_AHEAD` characters, so only in a longer text does it move with `max_tokens`.
+        """
+        return self._digest.hexdigest()
+
+    @property
+    def skipped_rows(self) -> int:
+        """Those with nothing in them."""
+        return self.omissions.counts["skipped_rows"]
 
     def account(self) -> dict[str, Any]:
-        """For the manifest."""
-        return {"skipped_rows": self.skipped_rows, "content_sha256": self.content_sha256}
+        """For the manifest, once the documents are taken."""
+        return {"skipped_rows": self.skipped_rows, "content_sha256": self.content_sha256} | self.omissions.account()
+
+    def _hashing(self, documents: Iterable[Document]) -> Iterator[Document]:
+        for number, document in enumerate(documents):
+            if number == self._hashed:
+                self._hash(document)
+            yield document
+
+    def _hash(self, document: Document) -> None:
+        chat = document.chat and [document.chat.messages, document.chat.given, document.chat.variables]
+        framing = json.dumps([document.prompt, len(document.text), chat], sort_keys=True, default=str)
+        self._digest.update(framing.encode())
+        self._digest.update(document.text.encode(errors="surrogatepass"))  # it may be a corpus, too long to escape
+        self._hashed += 1
 
 
 def open_text(
@@ -55,50 +104,51 @@ def open_text(
 ) -> Text:
     """The documents of a file, of a folder's files in order of name, or of `bundled:NAME`.
 
-    A row's text is in `field`. With `prompts`, a row needs only its `prompt`. All is read at once, so that a fault
-    shows before any other work. Only the rest of a corpus that is far longer than `max_tokens` is left for later.
+    A row's text is in `field`. With `prompts`, a row needs only its `prompt`. The start is read at once, so that a
+    fault shows before any other work. Only the rest of a corpus is left for later.
     """
+    omissions = Omissions()
+    skipped_kinds: set[str] = set()
 
     def is_usable(document: Document) -> bool:
         if document.chat:
             return bool(document.chat.prompt if prompts else document.chat.replies)
         return bool(document.text or (prompts and document.prompt.strip()))
 
-    rest, start = _documents(spec, encoding, plain_name(field), prompts), []
-    left = math.inf if max_tokens is None else _AHEAD + _AHEAD_PER_TOKEN * max_tokens
+    def usable() -> Iterator[Document]:
+        for document in _documents(spec, encoding, plain_name(field), prompts, omissions):
+            if is_usable(document):
+                yield document
+            elif document.chat or document.prompt.strip():
+                omissions.counts["unasked_rows" if prompts else "unanswered_rows"] += 1
+                skipped_kinds.add("chat" if document.chat else "prompt")
+            else:
+                omissions.counts["skipped_rows"] += 1
+
+    rest, start, left = usable(), [], _AHEAD + _AHEAD_PER_TOKEN * (max_tokens or 0)
     for document in rest:
         start.append(document)
-        if is_usable(document) and (left := left - document.characters) < 0:
+        if (left := left - document.characters) < 0:
             break
-    if not (usable := list(filter(is_usable, start))):
-        if any(document.chat for document in start):
-            lack = "anything for the assistant to answer" if prompts else "an assistant's turn to score"
-            use = "" if prompts else " They serve as prompts for greedy_divergence and engine_mismatch."
-            raise InputError(f"No conversation in {spec} has {lack}.{use}")
-        if any(document.prompt for document in start):
-            raise _only_prompts(spec, field)
-        rows = f": no row has anything in `{field}`" if start else ""
-        raise InputError(f"{spec} is empty{rows}. Give text= a file or folder with some text in it.")
-    return Text(itertools.chain(usable, filter(is_usable, rest)), len(start) - len(usable), _digest(usable))
+    if start:
+        return Text(start, rest, omissions)
+    if "chat" in skipped_kinds:
+        lack = "anything for the assistant to answer" if prompts else "an assistant's turn to score"
+        use = "" if prompts else " They serve as prompts for greedy_divergence and engine_mismatch."
+        raise InputError(f"No conversation in {spec} has {lack}.{use}")
+    if "prompt" in skipped_kinds:
+        raise _only_prompts(spec, field)
+    why = f": no row has anything in `{field}`" if omissions.counts["skipped_rows"] else ""
+    if omissions.passed_over_files and not why:
+        why = f" but for {omissions.passed_over_files[0]} and its like, which are read only when named"
+    raise InputError(f"{spec} is empty{why}. Give text= a file or folder with some text in it.")
 
 
 def read_documents(spec: str, encoding: str = "utf-8", field: str = "text") -> Iterator[Document]:
     return open_text(spec, encoding, field).documents
 
 
-def _digest(documents: list[Document]) -> str:
-    """Of as many as are read ahead under any cap on tokens."""
-    digest, left = hashlib.sha256(), _AHEAD
-    for document in documents:
-        chat = document.chat and [document.chat.messages, document.chat.given, document.chat.variables]
-        digest.update(json.dumps([document.prompt, len(document.text), chat], sort_keys=True, default=str).encode())
-        digest.update(document.text.encode(errors="surrogatepass"))  # a whole corpus may be one, too long to escape
-        if (left := left - document.characters) < 0:
-            break
-    return digest.hexdigest()
-
-
-def _documents(spec: str, encoding: str, field: str, prompts: bool) -> Iterator[Document]:
+def _documents(spec: str, encoding: str, field: str, prompts: bool, omissions: Omissions) -> Iterator[Document]:
     """Each without its trailing white space. An empty row gives an empty one."""
     if spec.lower() == PYDOC:
         yield _pydoc()
@@ -106,7 +156,8 @@ def _documents(spec: str, encoding: str, field: str, prompts: bool) -> Iterator[
     if spec.startswith(BUNDLED):
         files, encoding, field = [_bundled(spec)], "utf-8", "text"
     else:
-        files = data_files(Path(spec).expanduser())
+        listing = list_files(Path(spec).expanduser())
+        files, omissions.passed_over_files = listing.files, listing.passed_over
     wanted = list(dict.fromkeys([field, "prompt"]))
     if any(map(holds_rows, files)) and (plain := [path.name for path in files if not holds_rows(path)]):
         log.warning(
@@ -114,7 +165,11 @@ def _documents(spec: str, encoding: str, field: str, prompts: bool) -> Iterator[
         )
     for path in files:
         if holds_rows(path):
-            yield from (_from_row(row, where, field, prompts) for where, row in read_rows(path, encoding, wanted))
+            for where, row in read_rows(path, encoding, wanted, omissions):
+                document = _from_row(row, where, field, prompts)
+                if field == "text" and isinstance(row, dict):  # whoever names a field has chosen
+                    omissions.unread_columns.update(_unread_columns(row, document))
+                yield document
         elif content := read_characters(path, encoding).rstrip():
             refuse_disguised_rows(path, content, wanted)
             yield Document(content)
@@ -147,7 +202,7 @@ def _from_row(row: Any, where: str, field: str, prompts: bool) -> Document:
         prompt, text = (
             v if isinstance(v, str) and not holds_turns(v) else "" for v in map(fields.get, ["prompt", name])
         )
-        is_plain = prompt or is_blank(fields.get("prompt"))
+        is_plain = name not in CHAT_FIELDS[:-1] and (prompt or is_blank(fields.get("prompt")))
         return Document(text.rstrip() if is_plain else "", prompt, chat if chat.messages else None)
     if field not in fields and not (prompts and "prompt" in fields and field == "text"):
         if "role" in fields:
@@ -155,10 +210,29 @@ def _from_row(row: Any, where: str, field: str, prompts: bool) -> Document:
         if [*map(plain_name, row)] == ["prompt"]:
             raise _only_prompts(where, field)
         raise InputError(
-            f"{where} has no `{field}` field. It has: {', '.join(row):.200}. Name the one to read with text_field=."
+            f"{where} has no `{field}` field. It has: {as_names(row)}. Name the one to read with text_field=."
         )
     prompt = "" if field == "prompt" else _string(fields.get("prompt"), "prompt", where)
     return Document(_string(fields.get(field), field, where).rstrip(), prompt)
+
+
+def _unread_columns(row: dict[str, Any], document: Document) -> Iterator[str]:
+    """Those that hold a part of the example which the document lacks."""
+    parts = {plain_name(key): value for key, value in row.items() if plain_name(key) in _PARTS_OF_AN_EXAMPLE}
+    messages = document.chat.messages if document.chat else ()
+    for name, value in parts.items():
+        if is_blank(value) or (document.chat and name in document.chat.columns):
+            continue
+        said = [str(message["content"]) for message in messages] or [document.prompt, document.text]
+        if not all(any(words in each for each in said) for words in _words_in(value)):
+            yield name
+
+
+def _words_in(value: Any) -> Iterator[str]:
+    """A string, or what each of some messages says."""
+    for each in listed(value):
+        words = each.get("content", each.get("value", each)) if isinstance(each, dict) else each
+        yield str(words).strip()
 
 
 def _chat_field(fields: dict[str, Any], field: str) -> str | None:
@@ -179,7 +253,7 @@ def _string(value: Any, field: str, where: str) -> str:
     if is_null(value) or value == []:
         return ""
     if not isinstance(value, str):
-        raise InputError(f"{where}: `{field}` must be a string, not {value!r:.40}. Mend it, or change text_field=.")
+        raise InputError(f"{where}: `{field}` must be a string, not {kind_of(value)}. Mend it, or change text_field=.")
     check_characters(value, where)
     return value
 

@@ -5,17 +5,17 @@ and move the system's words. So the whole is rendered again with a mark in one m
 shows how far from the end that message lies.
 """
 
+import contextlib
 import itertools
-import json
-import os
 from collections.abc import Collection
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import NoReturn
 
 from precision_lab.data.chats import Chat, Message
-from precision_lab.data.templates import MARK, ChatTemplate
-from precision_lab.errors import InputError
+from precision_lab.data.excerpts import Excerpt, Span, shared_length, spans_by_excerpts
+from precision_lab.data.templates import MARK, ChatTemplate, Rejected, with_marked_calls
 
-Span = tuple[int, int]
+_SHORT = 40  # messages, up to which excerpts save no time
 
 
 class Rendering:
@@ -27,15 +27,23 @@ class Rendering:
 
     def replies(self) -> list[Span]:
         """The characters of each turn to score: from its generation prompt's end through the token that ends it."""
-        spans = self._tagged() or [(self._start(i), self._end(i)) for i in self._chat.replies]
+        spans = self._tagged() or self._by_excerpts() or self._spans(self._chat.replies)
         if any(later < earlier for earlier, later in itertools.pairwise(itertools.chain(*spans))):
             self._give_up()
         return spans
 
-    def lacks_calls(self) -> bool:
-        """Whether the assistant calls tools, and the template writes nothing of that."""
-        calling = {i: _with_marked_calls(each) for i, each in enumerate(self._chat.messages) if "tool_calls" in each}
-        return bool(calling) and MARK not in self._render(calling)
+    def _by_excerpts(self) -> list[Span] | None:
+        def read(messages: list[Message], replies: list[int]) -> Excerpt:
+            excerpt = Rendering(self._template, replace(self._chat, messages=tuple(messages)), self._special)
+            return Excerpt(excerpt.text, excerpt._spans(replies))
+
+        if len(self._chat.messages) > _SHORT:
+            with contextlib.suppress(Rejected):  # an excerpt may break a rule that the whole keeps
+                return spans_by_excerpts(self._chat.messages, set(self._chat.replies), self.text, read)
+        return None
+
+    def _spans(self, replies: list[int]) -> list[Span]:
+        return [(self._start(i), self._end(i)) for i in replies]
 
     def _tagged(self) -> list[Span]:
         """What the template's own generation blocks hold, if it has any."""
@@ -73,7 +81,7 @@ class Rendering:
 
     def _end(self, i: int) -> int:
         message = self._chat.messages[i]
-        marked = {i: _with_marked_calls(message)}
+        marked = {i: with_marked_calls(message)}
         if not (ends_in_call := "tool_calls" in message and MARK in (text := self._render(marked))):
             marked = {i: self._saying(i, MARK)}
             text = self._render(marked)
@@ -98,22 +106,7 @@ class Rendering:
         return len(self.text) - len(rest) if self.text.endswith(rest) else self._give_up()
 
     def _give_up(self) -> NoReturn:
-        raise InputError(
+        raise Rejected(
             f"{self._chat.where}: the assistant's turns cannot be found in what the chat template of "
             f"{self._template.model} writes. Put {{% generation %}} and {{% endgeneration %}} around them there."
         )
-
-
-def _with_marked_calls(message: Message) -> Message:
-    return message | {"tool_calls": list(map(_with_mark, message.get("tool_calls", [])))}
-
-
-def _with_mark(call: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(call.get("function"), dict):
-        return call | {"function": _with_mark(call["function"])}
-    return call | {"arguments": json.dumps({"a": MARK}) if isinstance(call.get("arguments"), str) else {"a": MARK}}
-
-
-def shared_length(first: str, second: str) -> int:
-    """Of their common start."""
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters are meant)

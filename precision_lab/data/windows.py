@@ -1,17 +1,17 @@
 """From documents to windows of tokens, and from windows to batches of a few shapes."""
 
 import hashlib
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer, processors
+from tokenizers import Tokenizer, processors
 
 from precision_lab.data.sizes import BATCH_TOKENS, WINDOW_TOKENS
 from precision_lab.data.texts import Document
+from precision_lab.data.tokens import added_tokens, first_ids, tokenise
 from precision_lab.errors import InputError
 
 NO_TARGET = -1
@@ -28,6 +28,7 @@ class Window:
     first_scored: int = 0  # positions before it only predict the prompt
     source: np.ndarray | None = None  # what an encoder reads; `tokens` then begin with the decoder's start token
     picked: np.ndarray | None = None  # if only some positions are scored: those, in order
+    is_cut: bool = False  # a prompt that is only the opening of a text
 
     @property
     def text(self) -> np.ndarray:
@@ -80,7 +81,7 @@ def load_tokenizer(path: Path, model: str, *, for_encoder: bool = False) -> Toke
     tokenizer.no_truncation()
     tokenizer.no_padding()
     # Transformers closes T5's inputs even where the file does not say so.
-    if for_encoder and not closing_tokens(tokenizer.encode("a")) and (end := tokenizer.token_to_id("</s>")) is not None:
+    if for_encoder and not added_tokens(tokenizer)[1] and (end := tokenizer.token_to_id("</s>")) is not None:
         tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", end)])
     return tokenizer
 
@@ -107,7 +108,7 @@ def cut_windows(
     A half is closed as the tokenizer closes any input, with T5's `</s>`, on top of `length` and `max_tokens`.
     """
     windows, left = [], max_tokens
-    closing = closing_tokens(tokenizer.encode("a")) if close_halves else []
+    closing = added_tokens(tokenizer)[1] if close_halves else []
     cut = _windows_of if start_token is None else _prompted_windows_of
     for number, document in enumerate(documents):
         for window in [document] if isinstance(document, Window) else cut(number, document, tokenizer, length, left):
@@ -131,9 +132,10 @@ def describe_windows(windows: Sequence[Window], name: str) -> dict[str, Any]:
     digest = hashlib.sha256()
     for window in windows:
         opening = window.first_scored if window.source is None else -len(window.source)
-        digest.update(np.array([opening, len(window.text), *window.text], "<i4").tobytes())
+        digest.update(np.append([opening, len(window.text)], window.text).astype("<i4").tobytes())
         if window.picked is not None:
-            digest.update(np.array([len(window.picked), *window.picked], "<i4").tobytes())
+            digest.update(np.append(len(window.picked), window.picked).astype("<i4").tobytes())
+    cut = sum(window.is_cut for window in windows)
     return {
         "name": name,
         "documents": len({window.document for window in windows}),
@@ -142,7 +144,7 @@ def describe_windows(windows: Sequence[Window], name: str) -> dict[str, Any]:
         "tokens": sum(len(window.text) for window in windows),
         "scored_tokens": sum(len(window.scored) for window in windows),
         "sha256": digest.hexdigest(),
-    }
+    } | ({"cut_texts": cut} if cut else {})
 
 
 def count_targets(targets: np.ndarray) -> int:
@@ -198,46 +200,30 @@ def _pad(windows: Mapping[int, Window], rows: int, width: int) -> Batch:
     return Batch(tuple(numbers), tokens, positions, is_scored, targets)
 
 
-def encode(tokenizer: Tokenizer, document: Document, wanted: int | None) -> Encoding:
-    """Encodes the document, or a start of it that holds `wanted` tokens with many to spare."""
-    content = document.prompt + document.text
-    if wanted is not None and len(start := content[: 16 * wanted + 4096]) < len(content):
-        encoding = tokenizer.encode(start)
-        if len(encoding) > wanted + 256:
-            return encoding
-    return tokenizer.encode(content)
-
-
-def closing_tokens(encoding: Encoding) -> list[int]:
-    """What the tokenizer added at the end."""
-    return encoding.ids[len(encoding) - _count_added(reversed(encoding.sequence_ids)) :]
-
-
-def _count_added(sequence_ids: Iterable[int | None]) -> int:
-    """What the tokenizer added belongs to no sequence; a special token typed in the text does."""
-    return len(list(itertools.takewhile(lambda sequence: sequence is None, sequence_ids)))
-
-
 def _windows_of(
     number: int, document: Document, tokenizer: Tokenizer, length: int, wanted: int | None
 ) -> Iterator[Window]:
-    encoding = encode(tokenizer, document, wanted)
-    opening = _count_added(encoding.sequence_ids)
-    bos, body = encoding.ids[:opening], encoding.ids[opening:]
-    ends = (end for _, end in encoding.offsets[opening:])
-    prompt = len(list(itertools.takewhile(lambda end: end <= len(document.prompt), ends))) if document.prompt else 0
-    _leave_room(number, opening + prompt, length)
-    room = length - opening
+    opening, closing = added_tokens(tokenizer)
+    pieces, prompt = [], 0
+    for piece in tokenise(tokenizer, document.prompt + document.text):
+        pieces.append(piece.ids)
+        prompt += int(np.count_nonzero(piece.ends <= len(document.prompt))) if document.prompt else 0
+        _leave_room(number, len(opening) + prompt, length)
+        if wanted is not None and (wanted := wanted - len(piece.ids)) < -length:
+            break
+    body = np.concatenate([*pieces, np.array(closing, np.int32)])
+    room = length - len(opening)
     for start in range(0, len(body), room):
-        first_scored = opening + prompt - 1 if prompt and not start else 0
-        yield Window(number, np.array(bos + body[start : start + room], np.int32), first_scored)
+        first_scored = len(opening) + prompt - 1 if prompt and not start else 0
+        yield Window(number, np.concatenate([np.array(opening, np.int32), body[start : start + room]]), first_scored)
 
 
 def _prompted_windows_of(
     number: int, document: Document, tokenizer: Tokenizer, length: int, wanted: int | None
 ) -> Iterator[Window]:
     """An encoder's prompt is encoded by itself, special tokens and all, and opens every window of its text."""
-    prompt = tokenizer.encode(document.prompt).ids if document.prompt else []
+    opening, closing = added_tokens(tokenizer)
+    prompt = [*opening, *first_ids(tokenise(tokenizer, document.prompt), length), *closing] if document.prompt else []
     _leave_room(number, len(prompt), length)
     for window in _windows_of(number, Document(document.text), tokenizer, length - len(prompt), wanted):
         yield Window(number, np.array([*prompt, *window.tokens], np.int32), max(len(prompt) - 1, 0))
@@ -254,5 +240,5 @@ def _split(window: Window, has_prompt: bool, start_token: int, closing: list[int
 def _leave_room(number: int, taken: int, length: int) -> None:
     if taken >= length:
         raise InputError(
-            f"Document {number + 1} has {taken} tokens before its text, which fill a window. Raise seq_len."
+            f"Document {number + 1} has {taken:,} or more tokens before its text, which fill a window. Raise seq_len."
         )

@@ -1,6 +1,7 @@
 """Opening a checkpoint with its text, in the order in which a mistake costs least."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -9,8 +10,11 @@ import pandas as pd
 from tokenizers import Tokenizer
 
 from precision_lab.data.chat_windows import ChatReader
+from precision_lab.data.omissions import describe_omissions
 from precision_lab.data.prompts import cut_prompts
-from precision_lab.data.texts import Text, open_text
+from precision_lab.data.sizes import MOST_TOKENS_UNASKED
+from precision_lab.data.texts import Document, Text, open_text
+from precision_lab.data.tokens import first_ids, tokenise
 from precision_lab.data.windows import Window, cut_windows, describe_windows, load_tokenizer, window_length
 from precision_lab.devices.compiler import Backend
 from precision_lab.errors import InputError
@@ -31,6 +35,21 @@ if TYPE_CHECKING:
     from precision_lab.models.pytorch.causal.skeleton import Skeleton
 
 Model = TypeVar("Model", bound="Pretrained | Bridged", covariant=True)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a training run reads its text, where that is not as other studies do."""
+
+    now: datetime | None = None  # the time that a chat template is told
+    any_length: bool = False  # a text may have over `MOST_TOKENS_UNASKED` tokens
+    # By default a conversation was once cut as a plain text is, and its calls' arguments stayed strings.
+    chats_as_first_released: bool = False
+
+
+_TO_MEASURE = Reading()
 
 
 @dataclass(frozen=True)
@@ -53,15 +72,15 @@ def open_inputs(
     seq_len: int | None,
     cut: Callable[..., list[Window]] = cut_windows,
     check: Callable[[list[Window], DecoderConfig], object] = lambda windows, shape: None,
-    now: datetime | None = None,
+    reading: Reading = _TO_MEASURE,
 ) -> Inputs[Pretrained]:
     """The text is read before the model is looked for, and is cut and `check`ed before the weights are fetched.
 
-    So a mistake costs no download. `now` is the time that a chat template is told.
+    So a mistake costs no download.
     """
     text = open_text(*spec, prompts=cut is cut_prompts)
     blueprint = open_config(model)
-    tokenizer, windows, described = _cut(text, spec, blueprint.source, blueprint.model.config, seq_len, cut, now)
+    tokenizer, windows, described = _cut(text, spec, blueprint.source, blueprint.model.config, seq_len, cut, reading)
     check(windows, blueprint.model.config)
     pretrained = open_weights(blueprint)
     return Inputs(pretrained, tokenizer, windows, {"model": pretrained.identity(), "text": described})
@@ -102,21 +121,54 @@ def _cut(
     shape: "DecoderConfig | Skeleton",
     seq_len: int | None,
     cut: Callable[..., list[Window]],
-    now: datetime | None = None,
+    reading: Reading = _TO_MEASURE,
 ) -> tuple[Tokenizer, list[Window], dict[str, Any]]:
     model = source.name
     length = window_length(seq_len, shape.max_positions)
     tokenizer = open_tokenizer(source, for_encoder=bool(shape.encoder_layers))
-    chats = ChatReader(model, lambda: find_chat_template(source, now), tokenizer, length)
-    documents = chats.read(text.documents, prompts=cut is cut_prompts, for_encoder=bool(shape.encoder_layers))
-    windows = cut(documents, tokenizer, length, spec.max_tokens, shape.start_token)
-    counts = text.account() | chats.account()
+    is_whole = seq_len is None and not reading.chats_as_first_released
+    chat_length = shape.max_positions if is_whole else length
+    chats = ChatReader(
+        model,
+        lambda: find_chat_template(source, reading.now),
+        tokenizer,
+        chat_length,
+        is_models_limit=chat_length == shape.max_positions,
+        parses_arguments=not reading.chats_as_first_released,
+    )
+    documents: Iterable[Document] = text.documents
+    if spec.max_tokens is None and not reading.any_length:
+        documents = _within_limit(documents, spec.name, tokenizer, length if cut is cut_prompts else None, chat_length)
+    read = chats.read(documents, prompts=cut is cut_prompts, for_encoder=bool(shape.encoder_layers))
+    windows = cut(read, tokenizer, length, spec.max_tokens, shape.start_token)
     if (highest := max(window.text.max() for window in windows)) >= shape.vocabulary:
         raise InputError(
             f"{model}: its tokenizer gives token {highest}, but the model has {shape.vocabulary}. "
             "Use the tokenizer.json that it was trained with."
         )
-    return tokenizer, windows, describe_windows(windows, spec.name) | counts
+    described = describe_windows(windows, spec.name) | text.account() | chats.account()
+    for sentence in describe_omissions(described):  # now, while stopping costs nothing
+        log.warning("warning: %s", sentence)
+    return tokenizer, windows, described
+
+
+def _within_limit(
+    documents: Iterable[Document], name: str, tokenizer: Tokenizer, text_length: int | None, chat_length: int
+) -> list[Document]:
+    """Counts no more of a text or a conversation than is read. It runs no template, so that a refusal is quick."""
+    kept, left = [], MOST_TOKENS_UNASKED
+    for document in documents:
+        if document.chat and not document.text:
+            words, most = "".join(f"{m['role']}\n{m['content']}\n" for m in document.chat.messages), chat_length
+        else:
+            words, most = document.prompt + document.text, text_length or left + 1
+        if (left := left - len(first_ids(tokenise(tokenizer, words), min(most, left + 1)))) < 0:
+            raise InputError(
+                f"{name} has over {MOST_TOKENS_UNASKED:,} tokens, which is the limit without max_tokens. "
+                "Say how many to read, as in max_tokens=100000."
+            )
+        kept.append(document)
+    return kept
 
 
 def with_modules(table: pd.DataFrame, pretrained: StagedModel) -> pd.DataFrame:

@@ -41,7 +41,8 @@ def chats_in(path, field="text"):
 
 
 def replies(template, chat, special=()):
-    rendering = Rendering(ChatTemplate("model", {"default": template}, {"eos_token": "<|eot_id|>"}), chat, special)
+    template = ChatTemplate("model", {"default": template}, {"eos_token": "<|eot_id|>"})
+    rendering = Rendering(template, template.with_parts_joined(chat), special)
     return [rendering.text[start:end] for start, end in rendering.replies()]
 
 
@@ -166,11 +167,11 @@ def test_a_long_conversation_is_cut_and_counted(chatty, tmp_path, caplog):
     inputs = open_inputs(str(chatty), spec, 32)
     spelt = [inputs.tokenizer.decode(window.targets.tolist(), skip_special_tokens=False) for window in inputs.windows]
     assert spelt == ["aa<end_of_turn>", "a" * 15] and count_predicted(inputs.windows) == 18
-    assert inputs.identity["text"]["cut_chats"] == 2 and "2 of 3 conversations run past seq_len=32" in caplog.text
+    assert inputs.identity["text"]["cut_chats"] == 2 and "2 of 3 conversations run past 32 tokens" in caplog.text
     assert count_predicted(open_inputs(str(chatty), spec._replace(max_tokens=18), 32).windows) == 1
     with pytest.raises(pl.InputError, match="No assistant's turn begins within seq_len=17"):
         open_inputs(str(chatty), spec, 17)
-    with pytest.raises(pl.InputError, match="document 2 has over 32 tokens"):
+    with pytest.raises(pl.InputError, match="document 2 runs past seq_len=32 tokens"):
         open_inputs(str(chatty), spec, 32, cut_prompts)
 
 

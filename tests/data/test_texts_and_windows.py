@@ -56,7 +56,7 @@ def test_another_encoding_is_asked_for_and_then_read(encoding, tmp_path):
     [
         (" \n", "is empty"),
         ('{"text": "a"}\n\n{"body": "b"}', "line 3 has no `text` field. It has: body"),
-        ('{"text": 5}', "line 1: `text` must be a string, not 5"),
+        ('{"text": 5}', "line 1: `text` must be a string, not a number"),
         ("{text}", "line 1 is not valid JSON"),
     ],
 )

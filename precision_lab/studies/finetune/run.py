@@ -9,21 +9,26 @@ from precision_lab.models.export import companion_files
 from precision_lab.models.staged import read_weights
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.finetune.keys import Config
-from precision_lab.studies.inputs import open_inputs
+from precision_lab.studies.inputs import Reading, open_inputs
 from precision_lab.studies.train.trials import run_trials, split_text
 from precision_lab.training.language_model import exporter, language_problem
 
 
 def run(config: Config, context: Context) -> Outcome:
-    # A run that began before an encoder's halves were closed must go on with the inputs that it had.
+    # A run must go on with the inputs that it had: on any day, and though a later version would cut them otherwise.
     began_with = context.folder.manifest().get("text")
+    reading = Reading(
+        now=datetime.fromisoformat(context.folder.manifest()["started"]).astimezone(),
+        any_length=True,
+        chats_as_first_released=began_with is not None and "chat_limit" not in began_with,
+    )
     inputs = open_inputs(
         config.model,
         config.text_spec,
         config.seq_len,
         functools.partial(cut_windows, close_halves=not began_with or "scored_tokens" in began_with),
         lambda windows, shape: hold_out(windows, config.eval_tokens),
-        now=datetime.fromisoformat(context.folder.manifest()["started"]).astimezone(),  # so that it resumes on any day
+        reading,
     )
     pretrained = inputs.pretrained
     train, held_out, text = split_text(inputs.windows, config.text, config.eval_tokens)

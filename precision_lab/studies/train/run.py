@@ -70,5 +70,5 @@ def open_tokenizer(name: str | None, spec: TextSpec, vocabulary: int) -> Tokeniz
 
 
 def _plain(text: Text) -> Iterator[Document]:
-    way_out = "Use exp=finetune on a model that has one"
-    return (without_template(document, "a model that is trained from scratch", way_out) for document in text.documents)
+    model, way_out = "a model that is trained from scratch", "Use exp=finetune on a model that has one"
+    return (without_template(document, model, way_out, text.omissions.counts) for document in text.documents)

@@ -105,6 +105,9 @@ def _pin(identity: Mapping[str, Any], context: Context) -> None:
     agree_on_inputs(context.backend, identity)
     manifest = context.folder.manifest()
     for key, now in identity.items():
-        if any(now.get(name) != then for name, then in manifest.get(key, {}).items()):  # older runs recorded less
+        then = manifest.get(key, {})  # older runs recorded less
+        # A text's tokens are all that training sees of it, and versions differ in what else they count and hash.
+        pinned = then.keys() & {"sha256"} if key == "text" else then.keys()
+        if any(now.get(name) != then[name] for name in pinned):
             raise InputError(f"The {key} ({now['name']}) has changed since this run began. Restore it, or run anew.")
     context.folder.update(**identity)
