@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,9 +12,10 @@ from precision_lab.models.families import FAMILIES, read_config
 from precision_lab.models.gguf.container import read_contents
 from precision_lab.models.gguf.settings import ROPE_DIVISORS, translate
 from precision_lab.models.pretrained import stored_names
-from precision_lab.models.source import Source, is_gguf, locate
+from precision_lab.models.source import Source, has_model_files, is_gguf, locate, warn_of_ggufs
+from precision_lab.models.weights.adapters import ADAPTER_WEIGHTS
 from precision_lab.models.weights.formats import decode
-from precision_lab.models.weights.tensors import FLOATS, Tensor, are_equal, has_model_files, list_tensors, read_header
+from precision_lab.models.weights.tensors import FLOATS, Tensor, are_equal, list_tensors, read_header
 
 # Only a `weight` is counted. A `scale` may be a zero point or an index, and `other` is what no decoder gives as floats.
 Kind = Literal["weight", "buffer", "copy", "scale", "other"]
@@ -29,6 +30,7 @@ class Inventory:
     raw_config: dict[str, Any]  # empty where there is no config.json
     tensors: dict[str, Tensor]
     kinds: dict[str, Kind]
+    quantization: dict[str, Any] = field(default_factory=dict)  # the settings
 
 
 def take_inventory(name: str) -> Inventory:
@@ -47,12 +49,14 @@ def take_inventory(name: str) -> Inventory:
         source = locate(name, needs_config=False)
         if source.ggufs:
             return _of_gguf(source)
-        tensors = list_tensors(source) if has_model_files(source) else _every_file(source)
+        warn_of_ggufs(source)
+        tensors = list_tensors(source) | _of_adapter(source) if has_model_files(source) else _every_file(source)
         config = source.find("config.json")
     raw = source.read_json(config) if config else {}
     stored = decode(tensors, raw, source)
     scales = stored.weight_scales | stored.activation_scales
-    return Inventory(source, raw, stored.weights | scales, _kinds(stored.weights, raw) | dict.fromkeys(scales, "scale"))
+    kinds: dict[str, Kind] = _kinds(stored.weights, raw) | dict.fromkeys(scales, "scale")
+    return Inventory(source, raw, stored.weights | scales, kinds, stored.settings)
 
 
 def language_keys(raw: dict[str, Any]) -> dict[str, Any]:
@@ -91,6 +95,12 @@ def _of_gguf(source: Source) -> Inventory:
         name: "buffer" if name == ROPE_DIVISORS else _kind(tensor) for name, tensor in contents.tensors.items()
     }
     return Inventory(source, raw, contents.tensors, kinds | dict.fromkeys(contents.scales, "scale"))
+
+
+def _of_adapter(source: Source) -> dict[str, Tensor]:
+    """The tensors of an adapter that lies beside the weights, as they are stored."""
+    file = source.find(ADAPTER_WEIGHTS)
+    return read_header(file, source.name) if file else {}
 
 
 def _every_file(source: Source) -> dict[str, Tensor]:

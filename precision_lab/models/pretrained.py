@@ -1,5 +1,6 @@
 """A checkpoint matched to its model. Opening one reads headers only; weights are read when asked for."""
 
+import functools
 import hashlib
 import logging
 import math
@@ -9,24 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from precision_lab.errors import InputError
+from precision_lab.errors import InputError, naming
 from precision_lab.models.chat_template import CHAT_FILES
 from precision_lab.models.decoder import Decoder
-from precision_lab.models.families import Family, read_config
+from precision_lab.models.families import Family, NoFamily, read_config
 from precision_lab.models.families.base import in_layer_of
 from precision_lab.models.families.gemma3 import text_config
 from precision_lab.models.gguf import container, layout
-from precision_lab.models.source import Source, locate
+from precision_lab.models.heads import check_predicts_tokens, reads_text
+from precision_lab.models.source import GENERATION_CONFIG, Source, locate_model, warn_of_ggufs
 from precision_lab.models.staged import Head, Stage, Weight, weights_of
+from precision_lab.models.weights.adapters import about_adapter, open_adapter, read_model_config
 from precision_lab.models.weights.experts import Stack, with_experts_stacked
-from precision_lab.models.weights.formats import is_idle_bias, open_runnable
+from precision_lab.models.weights.formats import Reading, Stored, is_idle_bias, open_runnable
+from precision_lab.models.weights.merging import Layout, merged
 from precision_lab.models.weights.packing import Packing, as_held
+from precision_lab.models.weights.scales import about_damage
 from precision_lab.models.weights.tensors import Tensor, are_equal
 from precision_lab.numerics.sites import split_layer
 
 log = logging.getLogger(__name__)
 
-GENERATION_CONFIG = "generation_config.json"
 # Only some studies read these. Every one fetches them, so that the others give the same without the hub.
 COMPANIONS = (GENERATION_CONFIG, *CHAT_FILES)
 
@@ -98,12 +102,16 @@ class Pretrained(Blueprint):
 
 
 def identity_of(source: Source, raw_config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """What a manifest records. The fingerprint hashes the first rows of each weight, not all of it."""
+    """What a manifest records. The fingerprint hashes the first rows of each weight, and a whole adapter."""
     digest = hashlib.sha256()
     for _, tensor in sorted(tensors.items()):
         tensor = tensor.experts[0] if isinstance(tensor, Stack) else tensor
         if tensor.shape:
             digest.update(tensor.read(0, min(tensor.shape[0], _SAMPLED_ROWS if tensor.shape[1:] else 1024)).tobytes())
+    adapted = {}
+    if adapter := open_adapter(source):
+        adapted["adapter"] = adapter.identity()
+        digest.update(adapted["adapter"]["sha256"].encode())
     return {
         "name": source.name,
         "revision": source.revision,
@@ -111,32 +119,56 @@ def identity_of(source: Source, raw_config: dict[str, Any], tensors: dict[str, T
         "parameters": sum(math.prod(tensor.shape) for tensor in tensors.values()),
         "stored_dtypes": sorted({tensor.dtype for tensor in tensors.values()}),
         "fingerprint": digest.hexdigest()[:16],
+        **adapted,
     }
 
 
+def warn_of_model(source: Source, stored: Stored) -> None:
+    """What to know of the files that were given as `model`, whatever the study."""
+    if adapter := open_adapter(source):
+        log.warning("%s", about_adapter(source.name, adapter.description))
+    warn_of_ggufs(source)
+    for sentence in about_damage(stored.weights.values(), stored.settings):
+        log.warning("warning: %s: %s", source.name, sentence)
+
+
 def open_config(name: str) -> Blueprint:
-    source = locate(name)
+    source = locate_model(name)
     if source.ggufs:
         raw, family, config = layout.read_config(container.read_contents(source), name)
         return Blueprint(source, raw, family, Decoder(config))
-    raw = source.read_json(source.config_file())
-    family, config = read_config(raw, name)
+    raw = read_model_config(source)
+    try:
+        family, config = read_config(raw, name)
+    except NoFamily:
+        if reads_text(raw):  # PyTorch would be no way out for an encoder
+            check_predicts_tokens(source, raw)
+        raise
     return Blueprint(source, raw, family, Decoder(config))
 
 
-def open_weights(blueprint: Blueprint) -> Pretrained:
+def open_weights(blueprint: Blueprint, *, warns: bool = True) -> Pretrained:
+    """A candidate needs no warnings, since its findings say more."""
     source = blueprint.source
     if source.ggufs:
         return _open_gguf(blueprint)
+    check_predicts_tokens(source, blueprint.raw_config)
     source.keep(*COMPANIONS)
-    stored = open_runnable(source, blueprint.raw_config)
-    weights = stored.weights
-    if blueprint.model.config.mixture:
-        weights = with_experts_stacked(weights, blueprint.family.respellings, source.name)
+    stored = open_runnable(source.of_weights, blueprint.raw_config)
+    weights = _assembled(blueprint, stored.weights)
     model = _tied_as_stored(blueprint, weights)
     tensors = _match(weights, blueprint.family, model, source.name)
+    if warns:
+        warn_of_model(source, stored)
     raw, family = blueprint.raw_config, blueprint.family
     return Pretrained(source, raw, family, model, tensors, stored.settings, stored.activation_scales)
+
+
+def reread(pretrained: Pretrained, reading: Reading) -> Pretrained:
+    """The same safetensors, with their scales or their settings taken another way."""
+    source = pretrained.source
+    weights = _assembled(pretrained, open_runnable(source.of_weights, pretrained.raw_config, reading).weights)
+    return replace(pretrained, tensors=_match(weights, pretrained.family, pretrained.model, source.name))
 
 
 def open_pretrained(name: str) -> Pretrained:
@@ -172,6 +204,37 @@ def _open_gguf(blueprint: Blueprint) -> Pretrained:
     source, raw, family, model = blueprint.source, blueprint.raw_config, blueprint.family, blueprint.model
     tensors = _match(container.read_contents(source).weights, family, model, source.name, "metadata")
     return Pretrained(source, raw, family, model, layout.restore(tensors, raw["model_type"], model.config))
+
+
+def _assembled(blueprint: Blueprint, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With an adapter merged, and each layer's experts stacked."""
+    source, family = blueprint.source, blueprint.family
+    if adapter := open_adapter(source):
+        with naming(source.name):
+            weights = merged(weights, adapter.without(family.unread), _layout(blueprint))
+    if blueprint.model.config.mixture:
+        weights = with_experts_stacked(weights, family.respellings, source.name)
+    return weights
+
+
+def _layout(blueprint: Blueprint) -> Layout:
+    family, config = blueprint.family, blueprint.model.config
+    untied = Decoder(replace(config, tied=False))
+    names = {path: stored_names(family, untied, path) for path in weights_of(untied)}
+    usual = {name: spellings[0] for spellings in names.values() for name in spellings}
+
+    def usual_name(name: str) -> str:
+        name = functools.reduce(lambda name, pair: name.replace(*pair), family.respellings.items(), name)
+        return usual.get(name, name)
+
+    embedding, head = names["embed.weight"][0], names["head.weight"][0]
+    return Layout(
+        usual_name,
+        transposed={names[path][0] for path in names if packing_of(family, path).transposed},
+        tied=(embedding, head) if config.tied or family.ties_by_default else (),
+        # PEFT would change T5's one embedding for the encoder, for the decoder or for neither, by the name it is given.
+        fixed={embedding} if family.embed_copies else set(),
+    )
 
 
 def _tied_as_stored(blueprint: Blueprint, stored: dict[str, Tensor]) -> Decoder:

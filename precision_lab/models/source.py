@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -13,14 +14,22 @@ from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
 
 from precision_lab.data.files import LFS_POINTER
-from precision_lab.errors import InputError
+from precision_lab.errors import InputError, naming
+
+log = logging.getLogger(__name__)
 
 GGUF_MAGIC = b"GGUF"
 GGUF_PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.gguf$")
+ADAPTER_CONFIG, GENERATION_CONFIG = "adapter_config.json", "generation_config.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(/(?P<gguf>[^@]+\.gguf))?(@(?P<revision>.+))?")
 _PATIENCE = 10  # seconds for the hub to answer, where the cache can stand in for it
 _ABSENT = (403, 404)  # what a mirror says of a file that a model lacks
+
+
+class _Unconfirmed(InputError):
+    """A mirror refused a model's first file. It says the same of a model that it does not know."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +40,24 @@ class Source:
     revision: str | None = None
     cache_only: bool = False  # the hub gave no answer, and is not asked again
     ggufs: tuple[str, ...] = ()  # where it stands for GGUF models and no Transformers checkpoint, a file of each
+    base: "Source | None" = None  # where it is an adapter whose weights lie elsewhere
+
+    @property
+    def of_weights(self) -> "Source":
+        """Where `config.json` and the weights that it describes lie."""
+        return self.base or self
 
     def find(self, filename: str) -> Path | None:
-        """The local path of one of the model's files, fetched if need be. None if it has no such file."""
+        """The local path of one of the model's files, fetched if need be. None if it has no such file.
+
+        An adapter's base stands in for what it lacks, though the files of two tokenizers are never mixed.
+        """
+        path = self._find_here(filename)
+        if path or not self.base or (filename != GENERATION_CONFIG and self._find_here("tokenizer_config.json")):
+            return path
+        return self.base.find(filename)
+
+    def _find_here(self, filename: str) -> Path | None:
         download = huggingface_hub.hf_hub_download
         path = self.folder / filename if self.folder else self._fetch(download, filename=filename)
         if path is None or not path.is_file():
@@ -59,6 +83,8 @@ class Source:
 
     def may_hide(self, filename: str) -> bool:
         """Whether the model may have a file that `find` cannot give. The cache also records what is absent."""
+        if self.base and self.base.may_hide(filename) and not self.find(filename):
+            return True
         return self.cache_only and not huggingface_hub.try_to_load_from_cache(
             self.repo, filename, revision=self.revision
         )
@@ -80,7 +106,7 @@ class Source:
         return fields
 
     def config_file(self) -> Path:
-        return self.require("config.json", "Give model= a Transformers checkpoint.")
+        return self.of_weights.require("config.json", "Give model= a Transformers checkpoint.")
 
     @property
     def first_file(self) -> str:
@@ -110,6 +136,8 @@ class Source:
                 f"{lack} in the cache, and the hub {reason}. "
                 "Check the name, the network and HF_HUB_OFFLINE, or give model= a local folder"
             )
+            if status in _ABSENT:
+                raise _Unconfirmed(f"{self.name} {problem}.") from None
         except hub_errors.EntryNotFoundError:
             return None
         except Exception as error:  # the hub's HTTP client, and so its errors, differ by version
@@ -140,7 +168,7 @@ def locate(name: str, *, needs_config: bool = True) -> Source:
     if (snapshot := _cached_snapshot(source)) and not _hub_answers(source):
         cached = (file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*"))
         return replace(source, revision=snapshot.name, cache_only=True, ggufs=source.ggufs or _gguf_models(cached))
-    first = source.find(source.first_file)
+    first = _first_file(source)
     # Listing costs a request. Many a repository of GGUF files has a config.json too, and then says so in its name.
     if not source.ggufs and (not first or "gguf" in source.repo.lower()) and (listed := _listed(source)).ggufs:
         return listed
@@ -151,12 +179,70 @@ def locate(name: str, *, needs_config: bool = True) -> Source:
     return replace(source, revision=first.parents[source.first_file.count("/")].name) if first else source
 
 
+def locate_model(name: str) -> Source:
+    """`locate`, with the base that an adapter names.
+
+    As in Transformers, weights in an adapter's folder come before that. On the hub, they are often the merged model.
+    """
+    source = locate(name)
+    if source.ggufs or not (file := source.find(ADAPTER_CONFIG)):
+        return source
+    settings = source.read_json(file)
+    base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    if (source.folder or not base) and has_model_files(source):
+        return source
+    if not base or not isinstance(base, str):
+        raise InputError(
+            f"{name} is an adapter with no weights beside it, and its {ADAPTER_CONFIG} names no base. "
+            "Set base_model_name_or_path there."
+        )
+    with naming(f"{name} is an adapter, and the base_model_name_or_path in its {ADAPTER_CONFIG} cannot be used"):
+        found = locate(f"{base}@{revision}" if revision and not Path(base).is_dir() else base)
+        if found.ggufs or found.find(ADAPTER_CONFIG):
+            raise InputError(f"{base} is a GGUF file or has an adapter itself. Name a plain Transformers checkpoint.")
+    return replace(source, base=found)
+
+
+def has_model_files(source: Source) -> bool:
+    """Whether the weights are named as Transformers names them."""
+    return bool(source.find(SINGLE) or source.find(INDEX))
+
+
+def ggufs_beside(source: Source) -> tuple[str, ...]:
+    """The GGUF models in a folder that stands for its safetensors."""
+    if source.ggufs or not source.folder:
+        return ()
+    return _gguf_models(file.name for file in source.folder.iterdir() if file.suffix != ".safetensors")
+
+
+def warn_of_ggufs(source: Source) -> None:
+    """llama.cpp's converter writes into the original's folder, which must still serve as the original."""
+    if ggufs := ggufs_beside(source):
+        log.warning(
+            "warning: %s holds two sets of weights. Its safetensors are the model. To read %s instead, name that file.",
+            source.name,
+            ggufs[0],
+        )
+
+
 def is_gguf(path: Path) -> bool:
     """By its name, or by its first bytes: Ollama keeps its files without a suffix."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
         return path.suffix.lower() == ".gguf" or file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
+
+
+def _first_file(source: Source) -> Path | None:
+    """A repository that holds an adapter alone has no `config.json`."""
+    if source.ggufs:
+        return source.find(source.first_file)
+    try:
+        return source.find(source.first_file) or source.find(ADAPTER_CONFIG)
+    except _Unconfirmed:
+        if adapter := source.find(ADAPTER_CONFIG):
+            return adapter
+        raise
 
 
 def _gguf_models(files: Iterable[str]) -> tuple[str, ...]:

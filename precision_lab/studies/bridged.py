@@ -11,7 +11,7 @@ from precision_lab.devices.compiler import Backend
 from precision_lab.errors import InputError
 from precision_lab.evaluation.agreement import agreement_with
 from precision_lab.evaluation.programs import Programs
-from precision_lab.models.source import locate
+from precision_lab.models.source import locate, locate_model
 
 if TYPE_CHECKING:
     from precision_lab.models.pytorch.causal.model import Bridged
@@ -29,7 +29,7 @@ def can_bridge(name: str) -> bool:
 def open_skeleton(name: str) -> "Skeleton":
     from precision_lab.models.pytorch.causal.skeleton import build_skeleton
 
-    return build_skeleton(locate(name))
+    return build_skeleton(locate_model(name))
 
 
 def open_bridged(skeleton: "Skeleton", windows: Sequence[Window], backend: Backend) -> tuple["Bridged", dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -15,9 +15,12 @@ from precision_lab.models.differences import other_settings, other_shape
 from precision_lab.models.families import NoFamily
 from precision_lab.models.gguf.padding import padded_like
 from precision_lab.models.gguf.vocabulary import ordinary_tokens
-from precision_lab.models.pretrained import Blueprint, Pretrained, open_config, open_weights
+from precision_lab.models.pretrained import Blueprint, Pretrained, open_config, open_weights, reread
 from precision_lab.models.shipped import as_shipped, describe_shipped
+from precision_lab.models.source import ggufs_beside
 from precision_lab.models.staged import count_parameters, weights_of
+from precision_lab.models.weights.adapters import about_adapter, open_adapter
+from precision_lab.models.weights.scales import about_fused_scales, with_fused_scales
 from precision_lab.studies.inputs import Inputs
 from precision_lab.studies.keys import CandidateKeys
 
@@ -30,13 +33,16 @@ class Opened(Candidate):
     pretrained: Pretrained
     other_settings: list[str]  # than the original's, in words
     also_quantises: str  # besides its weights, as in `FP8 activations`; or empty
+    fused_from: str = ""  # where this is another candidate as a server that fuses projections reads it, its name
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of all of the model's weights, as the files hold them, with their scales and zero points."""
+        return sum(self.pretrained.tensors[path].stored_bytes for path in weights_of(self.pretrained))
 
     @property
     def bits_per_weight(self) -> float:
-        """Over all of the model's weights, as the files hold them, with their scales and zero points."""
-        weights = weights_of(self.pretrained)
-        stored = sum(self.pretrained.tensors[path].stored_bytes for path in weights)
-        return 8 * stored / count_parameters(weights.values())
+        return 8 * self.stored_bytes / count_parameters(weights_of(self.pretrained).values())
 
     def identity(self) -> dict[str, Any]:
         return self.pretrained.identity() | {
@@ -48,7 +54,11 @@ class Opened(Candidate):
 
     def remarks(self) -> list[str]:
         """Sentences on what, besides its stored weights, sets it apart from the original."""
-        sentences = []
+        if self.fused_from:
+            return [f"{self.name} is {self.fused_from} as vLLM reads it, with one global scale for fused projections."]
+        sentences = [f"{self.name}: {each}" for each in about_fused_scales(self.pretrained.tensors.values())]
+        if adapter := open_adapter(self.pretrained.source):
+            sentences.append(about_adapter(self.name, adapter.description))
         if self.other_settings:
             sentences.append(
                 f"{self.name} is not set up as the original is, so its error is not that of precision alone: "
@@ -80,17 +90,34 @@ def open_candidates(keys: Sequence[CandidateKeys], inputs: Inputs) -> list[Opene
     return [open_candidate(own, inputs) for own in keys]
 
 
+def with_fused_readings(candidates: Sequence[Opened], inputs: Inputs) -> list[Opened]:
+    """Each that a server which fuses projections would decode wrongly is followed by that reading of it."""
+    readings = []
+    for candidate in candidates:
+        readings.append(candidate)
+        if about_fused_scales(candidate.pretrained.tensors.values()):
+            fused = reread(candidate.pretrained, with_fused_scales)
+            model, name = HeldAgainst(as_shipped(fused), inputs.pretrained), f"{candidate.name}+fused"
+            readings.append(replace(candidate, name=name, model=model, pretrained=fused, fused_from=candidate.name))
+    return readings
+
+
 def open_candidate(keys: CandidateKeys, inputs: Inputs) -> Opened:
     """Its shape and its vocabulary are checked before its weights are fetched."""
     original = inputs.pretrained
     blueprint = _open_config(keys.model, original)
+    if ggufs := ggufs_beside(blueprint.source):
+        raise InputError(
+            f"{keys.model} is ambiguous: it holds two sets of weights, in safetensors and in {', '.join(ggufs)}. "
+            "Name a GGUF file, or move those out of the folder to measure the safetensors."
+        )
     if blueprint.source.ggufs:  # whose weights came with its metadata
         read = max(int(window.text.max()) + 1 for window in inputs.windows)
         tokens = max(read, inputs.tokenizer.get_vocab_size(with_added_tokens=False))
         blueprint = padded_like(open_weights(blueprint), original, tokens)
     if difference := other_shape(original.model, blueprint.model) or _other_tokens(blueprint, inputs):
         raise InputError(f"{keys.model} is no checkpoint of {original.source.name}: {difference}.")
-    pretrained = blueprint if isinstance(blueprint, Pretrained) else open_weights(blueprint)
+    pretrained = blueprint if isinstance(blueprint, Pretrained) else open_weights(blueprint, warns=False)
     model = HeldAgainst(as_shipped(pretrained), original)
     settings = other_settings(original.model.config, pretrained.model.config)
     return Opened(keys.label, model, keys.regime, pretrained, settings, describe_shipped(pretrained))

@@ -18,6 +18,7 @@ from precision_lab.models.export import companion_files
 from precision_lab.models.inventory import take_inventory
 from precision_lab.models.pretrained import open_pretrained
 from tests.gguf_files import convert
+from tests.models.test_adapters import PATH, V, factors, save_adapter
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -142,3 +143,21 @@ def test_one_of_several_gguf_files_must_be_named_and_none_is_fetched_before(gguf
     assert not [path for path in gguf_hub.requests if path.endswith(".gguf")]
     with pytest.raises(InputError, match=r"has no c\.gguf"):
         open_pretrained("owner/model-GGUF/c.gguf")
+
+
+@pytest.mark.parametrize("names_errors", [True, False], ids=["hub", "mirror"])
+def test_an_adapter_is_fetched_and_then_opens_without_the_hub(hub, names_errors, tiny, tmp_path):
+    shape = open_pretrained(str(tiny)).tensors[PATH].shape
+    hub.folder = save_adapter(tmp_path / "served", factors(V, shape), base_model_name_or_path=str(tiny))
+    hub.names_errors = names_errors
+    online = open_pretrained(NAME).identity()
+    assert online["fingerprint"] == open_pretrained(str(hub.folder)).identity()["fingerprint"]
+    hub.failure = 503
+    assert open_pretrained(NAME).identity() == online
+
+
+def test_an_adapter_takes_its_base_from_the_hub_at_its_revision(hub, tmp_path):
+    shape = open_pretrained(str(hub.folder)).tensors[PATH].shape
+    folder = save_adapter(tmp_path / "lora", factors(V, shape), base_model_name_or_path=NAME, revision="v1")
+    assert open_pretrained(str(folder)).identity()["adapter"]["base_revision"] == "c" * 40
+    assert f"/{NAME}/resolve/v1/config.json" in hub.requests

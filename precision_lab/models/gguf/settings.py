@@ -186,7 +186,13 @@ def translate(contents: Contents) -> dict[str, Any]:
     metadata, tensors = contents.metadata, contents.tensors
     if (kind := metadata.get("general.type", "model")) != "model":
         raise InputError(f"general.type is {kind!r}. Name a whole model.")
-    if (architecture := str(metadata.get("general.architecture"))) not in _ARCHITECTURES:
+    architecture = str(metadata.get("general.architecture"))
+    if metadata.get(f"{architecture}.pooling_type"):
+        raise InputError(
+            f"{architecture}.pooling_type makes it an embedding model or a reranker, which has no next token to score. "
+            "exp=checkpoint_audit reads its weights, and precision_lab.compare takes its original in PyTorch."
+        )
+    if architecture not in _ARCHITECTURES:
         raise InputError(
             f"the architecture {architecture!r} is not implemented. These are: {', '.join(_ARCHITECTURES)}."
         )

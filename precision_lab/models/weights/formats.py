@@ -2,15 +2,15 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from precision_lab.errors import InputError, naming
-from precision_lab.models.source import Source
+from precision_lab.models.source import INDEX, SINGLE, Source
 from precision_lab.models.weights import bitsandbytes, gptq, scaled
 from precision_lab.models.weights.codes import Quantized
 from precision_lab.models.weights.settings import check_layout, check_settings, read_settings
-from precision_lab.models.weights.tensors import DTYPES, FLOATS, INDEX, SINGLE, Tensor, list_tensors
+from precision_lab.models.weights.tensors import DTYPES, FLOATS, Tensor, list_tensors
 
 # Each is given the tensors that no earlier one took and the settings, and yields its own weights.
 DECODERS = (bitsandbytes.decode, gptq.decode, scaled.decode)
@@ -25,6 +25,10 @@ _BESIDE_CODES = re.compile(r"scale|zero|biases|absmax")
 _ALWAYS_PACKED = ("awq", "bitsandbytes", "gptq", "mxfp4", "mxfp8")  # other methods may quantise the KV cache alone
 
 
+# Another way to take a file: from its tensors and its settings, to those that the decoders are given.
+Reading = Callable[[dict[str, Tensor], dict[str, Any]], tuple[dict[str, Tensor], dict[str, Any]]]
+
+
 class Stored(NamedTuple):
     """A file's tensors by what they are, each under its name."""
 
@@ -34,11 +38,11 @@ class Stored(NamedTuple):
     settings: dict[str, Any]
 
 
-def open_runnable(source: Source, raw_config: dict[str, Any]) -> Stored:
+def open_runnable(source: Source, raw_config: dict[str, Any], reading: Reading | None = None) -> Stored:
     """A Transformers checkpoint's tensors, if its decoded weights in the model's own layers stand for all of it."""
     if (named := raw_config.get("transformers_weights")) and named not in (SINGLE, INDEX):
         raise InputError(f"{source.name}: transformers_weights is not implemented. Rename {named} to {SINGLE}.")
-    stored = decode(list_tensors(source), raw_config, source)
+    stored = decode(list_tensors(source), raw_config, source, reading)
     with naming(source.name):
         check_settings(stored.settings)
     quantized = [weight for weight in stored.weights.values() if isinstance(weight, Quantized)]
@@ -62,9 +66,13 @@ def is_idle_bias(name: str, stored: Mapping[str, Tensor]) -> bool:
     return bool(weight and weight.is_decoded and stored[name].dtype in DTYPES and not stored[name].read().any())
 
 
-def decode(tensors: dict[str, Tensor], raw_config: dict[str, Any], source: Source) -> Stored:
+def decode(
+    tensors: dict[str, Tensor], raw_config: dict[str, Any], source: Source, reading: Reading | None = None
+) -> Stored:
     with naming(source.name):
         settings = read_settings(raw_config, source, tensors)
+        if reading:
+            tensors, settings = reading(tensors, settings)
         if any(map(_may_be_codes, tensors.values())):  # FP8 reads the same whichever method wrote it
             check_layout(settings)
         decoded, left = _decoded(tensors, settings)

@@ -57,6 +57,16 @@ def _gptq(
     return Quantized.of(stem + "weight", f"INT{bits}", (outputs, inputs), parts, rows, is_outputs_first=True)
 
 
+def misplaced_zero_point(weight: Quantized, settings: dict[str, Any]) -> int | None:
+    """The zero point that all of a symmetric weight's groups read as, if that is one off the middle code."""
+    if settings.get("quant_method") != "gptq" or not settings.get("sym") or not weight.stored_name.endswith("qweight"):
+        return None
+    bits, words = int(weight.dtype.removeprefix("INT")), weight.companions[0].read()
+    points = (_v1_zeros if settings["format"] == "gptq" else unpack)(words, bits)[:, : weight.shape[0]]
+    first = int(points[0, 0])
+    return first if abs(first - 2 ** (bits - 1)) == 1 and (points == first).all() else None
+
+
 def _v1_zeros(words: np.ndarray, bits: int) -> np.ndarray:
     """The first format stores each less one. GPTQModel subtracts from whole words, so a 0 borrows from the next."""
     if 32 % bits:

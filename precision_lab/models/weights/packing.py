@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from precision_lab.models.weights.codes import Quantized
+from precision_lab.models.weights.merging import is_outputs_first
 from precision_lab.models.weights.tensors import Tensor
 
 
@@ -20,7 +20,7 @@ class Packing:
 
     def of(self, stored: Tensor) -> "Packing":
         """GPTQ, AWQ and bitsandbytes turn a transposed layer into a plain one before they quantise it."""
-        return replace(self, transposed=False) if isinstance(stored, Quantized) and stored.is_outputs_first else self
+        return replace(self, transposed=False) if is_outputs_first(stored) else self
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         fused = (shape[0] * self.parts, *shape[1:])

@@ -78,7 +78,10 @@ def _check(key: str, value: Any, implemented: tuple[Any, ...]) -> None:
 
 
 def _in_config(raw_config: dict[str, Any]) -> dict[str, Any]:
-    own = raw_config.get("quantization_config") or raw_config.get("compression_config") or {}
+    """As in Transformers and vLLM, that of the whole model comes before that of its text model."""
+    text = raw_config.get("text_config")
+    inner = text.get("quantization_config") if isinstance(text, dict) else None
+    own = raw_config.get("quantization_config") or inner or raw_config.get("compression_config") or {}
     if not isinstance(own, dict):
         raise InputError("quantization_config should be a JSON object.")
     return own

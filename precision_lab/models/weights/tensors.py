@@ -1,7 +1,9 @@
 """Reading safetensors files, a tensor or a few rows at a time. Nothing else is ever loaded as weights."""
 
+import contextlib
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -12,7 +14,7 @@ import numpy as np
 import safetensors
 
 from precision_lab.errors import InputError
-from precision_lab.models.source import Source
+from precision_lab.models.source import INDEX, SINGLE, Source
 from precision_lab.numerics.formats import BF16, E4M3, E5M2, FP16, FP32, FP64
 
 # What a model can be run from as it stands, and what can be read at all.
@@ -29,8 +31,7 @@ FLOATS = DTYPES | {
 _INTEGERS = {"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8"}
 _READABLE: dict[str, np.dtype] = FLOATS | {name: np.dtype(code) for name, code in _INTEGERS.items()}
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+_VARIANT = re.compile(r"model\.[^.]+\.safetensors")  # such as model.fp16.safetensors, read only when asked for
 _ALIGNMENT = 64  # bytes. JAX on a CPU takes an array that starts at such an address without copying it
 
 
@@ -125,20 +126,45 @@ def read_header(path: Path, model: str) -> dict[str, Tensor]:
     return tensors
 
 
-def has_model_files(source: Source) -> bool:
-    """Whether the weights are named as Transformers names them."""
-    return bool(source.find(SINGLE) or source.find(INDEX))
-
-
 def list_tensors(source: Source) -> dict[str, Tensor]:
     """Every tensor of a checkpoint, single or sharded."""
     if single := source.find(SINGLE):
-        return read_header(single, source.name)
+        tensors = read_header(single, source.name)
+        _check_only_set(source, tensors)
+        return tensors
     if not (index := source.find(INDEX)):
         raise InputError(
             f"{source.name} has no {SINGLE}{source.offline_caveat}. Pickled weights (.bin, .pt) can run code and "
             "are never loaded: if you trust them, convert them with Transformers' save_pretrained."
         )
+    return _sharded(source, index)
+
+
+def _check_only_set(source: Source, single: Tensors) -> None:
+    """Transformers reads the single file, while vLLM follows an index or else reads every file. They must agree."""
+    for name, tensors in _other_files(source):
+        is_rival = not single.keys().isdisjoint(tensors)
+        if is_rival and not all(key in single and are_equal(single[key], tensor) for key, tensor in tensors.items()):
+            raise InputError(
+                f"{source.name} is ambiguous: it holds two sets of weights that differ, in {SINGLE} and in {name}. "
+                "Keep only the one that you mean in a folder."
+            )
+
+
+def _other_files(source: Source) -> Iterator[tuple[str, Tensors]]:
+    """Those that can be read. An index that has outlived its shards, or a Git LFS pointer, holds no weights."""
+    with contextlib.suppress(InputError):
+        if index := source.find(INDEX):
+            shards = {name: tensor for name, tensor in _sharded(source, index).items() if tensor.path.name != SINGLE}
+            yield f"the shards of {INDEX}", shards
+            return
+    for path in sorted(source.folder.glob("[!.]*.safetensors")) if source.folder else ():
+        if path.name != SINGLE and path.is_file() and not _VARIANT.fullmatch(path.name):
+            with contextlib.suppress(InputError):
+                yield path.name, read_header(path, source.name)
+
+
+def _sharded(source: Source, index: Path) -> dict[str, Tensor]:
     weight_map = source.read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise InputError(f"{source.name}: {INDEX} has no weight_map from tensors to files. Fetch it again.")

@@ -5,7 +5,9 @@ import pandas as pd
 
 from precision_lab.analysis.weights import COUNTS, count_casts
 from precision_lab.evaluation.threads import Progress
+from precision_lab.models.heads import other_purpose
 from precision_lab.models.inventory import Inventory, cached_values_per_token, language_keys, take_inventory
+from precision_lab.models.weights.scales import about_damage, about_fused_scales
 from precision_lab.numerics.formats import Format
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.checkpoint_audit.findings import display, findings, notes
@@ -27,16 +29,27 @@ def run(config: Config, context: Context) -> Outcome:
         "parameters": int(summary.elements[0]),
         "stored_dtypes": sorted(set(headers.dtype)),
     }
-    is_language_model = "vocab_size" in language_keys(inventory.raw_config) and not inventory.source.ggufs
+    next_steps = []
+    if _is_language_model(inventory):
+        next_steps.append(next_step("check its activations", "activation_audit", config, regimes=["bf16", "fp16"]))
     return Outcome(
         tables={"summary": summary, "tensors": tensors, "headers": headers},
         display=display(summary),
-        findings=findings(summary, tensors),
-        next_steps=[next_step("check its activations", "activation_audit", config, regimes=["bf16", "fp16"])]
-        * is_language_model,
+        findings=[*findings(summary, tensors), *_about_scales(inventory)],
+        next_steps=next_steps,
         notes=notes(headers, inventory.raw_config),
         identity={"model": identity},
     )
+
+
+def _is_language_model(inventory: Inventory) -> bool:
+    source, raw = inventory.source, inventory.raw_config
+    return "vocab_size" in language_keys(raw) and not source.ggufs and not other_purpose(source, raw)
+
+
+def _about_scales(inventory: Inventory) -> list[str]:
+    weights = inventory.tensors.values()
+    return [*about_damage(weights, inventory.quantization), *about_fused_scales(weights)]
 
 
 def _headers(inventory: Inventory) -> pd.DataFrame:

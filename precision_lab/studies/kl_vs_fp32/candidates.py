@@ -1,4 +1,4 @@
-"""What a run with candidates adds: bits per weight, and the tensors that lost most."""
+"""What a run with candidates adds: their sizes, the tensors that lost most, and faults in their scales."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ import pandas as pd
 
 from precision_lab.analysis.ranking import worst
 from precision_lab.models.staged import count_parameters, weights_of
+from precision_lab.models.weights.adapters import about_adapter
 from precision_lab.models.weights.tensors import UNQUANTISED
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import count_weights
@@ -16,6 +17,7 @@ from precision_lab.studies.base import Outcome
 from precision_lab.studies.candidates import Opened
 from precision_lab.studies.inputs import Inputs
 from precision_lab.studies.kl_vs_fp32.findings import display, judged_rows
+from precision_lab.studies.scale_faults import about_scales
 
 
 def with_candidates(
@@ -23,34 +25,44 @@ def with_candidates(
 ) -> Outcome:
     costs = count_weights(inputs.pretrained)
     parameters = count_parameters(weights_of(inputs.pretrained).values())
-    bits = [
-        *(costs.bits_per_weight(regime, parameters) for regime in regimes),
+
+    def size_in(regime: Regime) -> tuple[float, int]:
+        bits = costs.bits_per_weight(regime, parameters)
+        return bits, round(bits * parameters / 8)
+
+    sizes = [
+        *map(size_in, regimes),
         # A recipe quantises a candidate's weights anew, whatever its file holds.
-        *(costs.bits_per_weight(c.regime, parameters) if c.regime.recipes else c.bits_per_weight for c in candidates),
+        *(size_in(c.regime) if c.regime.recipes else (c.bits_per_weight, c.stored_bytes) for c in candidates),
     ]
-    summary = outcome.tables["summary"].assign(bits_per_weight=bits)
+    bits, stored = zip(*sizes, strict=True)
+    summary = outcome.tables["summary"].assign(bits_per_weight=bits, bytes=stored)
     tensors = pd.concat([candidate.tensors(inputs.pretrained) for candidate in candidates], ignore_index=True)
     remarks = [sentence for candidate in candidates for sentence in candidate.remarks()]
+    faults = [sentence for candidate in candidates for sentence in about_scales(candidate, inputs.pretrained)]
+    needs_mending = faults or any(each.other_settings for each in candidates)
     judged = len(judged_rows(summary))
     verdicts, causes = outcome.findings[:judged], outcome.findings[judged:]
     return dataclasses.replace(
         outcome,
         tables={**outcome.tables, "summary": summary, "tensors": tensors},
         display=display(summary),
-        findings=[*verdicts, *_ranking(summary[len(regimes) :]), *remarks, *causes, *_losses(tensors)],
-        next_steps=[] if any(each.other_settings for each in candidates) else outcome.next_steps,  # mend those first
+        findings=[*verdicts, *_ranking(summary[len(regimes) :]), *remarks, *faults, *causes, *_losses(tensors)],
+        next_steps=[] if needs_mending else outcome.next_steps,
         notes=[*outcome.notes, *_about_gguf(candidates)],
         identity={**outcome.identity, "candidates": {each.name: each.identity() for each in candidates}},
     )
 
 
 def about_quantised_model(identity: Mapping[str, Any]) -> list[str]:
-    """A sentence, if the reference itself is quantised."""
+    """A sentence if the reference itself has an adapter, and one if it is quantised."""
+    adapted = [about_adapter("The model", identity["adapter"]["description"])] if "adapter" in identity else []
     if not (narrow := [dtype for dtype in identity["stored_dtypes"] if dtype not in UNQUANTISED]):
-        return []
+        return adapted
     return [
+        *adapted,
         f"The model is stored in {', '.join(narrow)}, so fp32 is its decoded weights, with no quantised activations or "
-        f"cache. To see what quantising lost, give the original as model=, with candidates={identity['name']}."
+        f"cache. To see what quantising lost, give the original as model=, with candidates={identity['name']}.",
     ]
 
 

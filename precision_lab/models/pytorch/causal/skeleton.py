@@ -12,8 +12,10 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from precision_lab.errors import InputError
+from precision_lab.models.heads import check_predicts_tokens
 from precision_lab.models.layers import is_real
 from precision_lab.models.source import Source
+from precision_lab.models.weights.adapters import open_adapter, read_model_config
 from precision_lab.models.weights.settings import check_settings, stated_settings
 
 _LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -39,8 +41,7 @@ class Skeleton:
 
 
 def build_skeleton(source: Source) -> Skeleton:
-    file = source.config_file()
-    raw_config = source.read_json(file)
+    file, raw_config, adapter = source.config_file(), read_model_config(source), open_adapter(source)
     kind = str(raw_config.get("model_type"))
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise InputError(
@@ -48,9 +49,13 @@ def build_skeleton(source: Source) -> Skeleton:
             f"{transformers.__version__}, and a repository's own code is never run. Upgrade Transformers, or load "
             "the module yourself and give it to precision_lab.compare."
         )
+    check_predicts_tokens(source, raw_config)
     with refusing(f"{source.name}, config.json: Transformers cannot build this {kind}"):
         check_settings(stated_settings(raw_config))
-        module = _without_weights(transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=False))
+        settings = transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=False)
+        if adapter and adapter.vocabulary:
+            settings.get_text_config(decoder=True).vocab_size = adapter.vocabulary
+        module = _without_weights(settings)
         config = module.config.get_text_config(decoder=True)
         limits = [limit for name in _LIMITS if (limit := getattr(config, name, None) or 0) > 0]
         return Skeleton(source, raw_config, module, min([_NO_LIMIT, *limits, *_fix_rope(module)]))

@@ -3,22 +3,27 @@
 import copy
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
 import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
 from transformers.utils.loading_report import LoadStateDictInfo
 
-from precision_lab.errors import InputError
+from precision_lab.errors import InputError, naming
+from precision_lab.models.pretrained import warn_of_model
 from precision_lab.models.pytorch.causal.skeleton import Skeleton, refusing, state_of
 from precision_lab.models.pytorch.tensors import to_numpy
+from precision_lab.models.weights.adapters import open_adapter
 from precision_lab.models.weights.codes import Quantized
 from precision_lab.models.weights.formats import is_idle_bias, open_runnable
+from precision_lab.models.weights.merging import Layout, merged
 from precision_lab.models.weights.tensors import FLOATS, Tensor
 
 _OLD_BUFFERS = ("masked_bias", "attn.bias", "attention.bias", "causal_mask")  # masks, which were once saved
@@ -61,9 +66,51 @@ class Converted(Tensor):
 
 
 def open_tensors(skeleton: Skeleton) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """As a checkpoint of plain floats would hold them, and the settings of their quantisation."""
-    stored = open_runnable(skeleton.source, skeleton.raw_config)
-    return {name: _as_unpacked(tensor) for name, tensor in stored.weights.items()}, stored.settings
+    """As a checkpoint of plain floats would hold them once an adapter is merged, and their quantisation's settings."""
+    source = skeleton.source
+    stored = open_runnable(source.of_weights, skeleton.raw_config)
+    weights = {name: _as_unpacked(tensor) for name, tensor in stored.weights.items()}
+    if adapter := open_adapter(source):
+        with naming(source.name):
+            weights = merged(weights, adapter, _layout(skeleton.module, weights))
+    warn_of_model(source, stored)
+    return weights, stored.settings
+
+
+def _layout(module: Any, stored: Mapping[str, Tensor]) -> Layout:
+    place, paths_of = _placing(module), defaultdict(list)
+    for path, tensor in state_of(module).items():
+        paths_of[id(tensor)].append(path)
+    return Layout(
+        lambda name: place(name).path,
+        transposed={f"{path}.weight" for path, part in module.named_modules() if isinstance(part, Conv1D)},
+        tied=paths_of[id(module.get_input_embeddings().weight)],
+        fixed={found.path for found in map(place, stored) if found.pattern},
+    )
+
+
+class _Place(NamedTuple):
+    path: str  # in the module, if that has a place for it
+    pattern: str | None  # of the converter that it goes through, if any
+    converter: Any
+
+
+def _placing(module: Any) -> Callable[[str], _Place]:
+    """Where Transformers' loader puts a tensor of a given name."""
+    state, transforms = state_of(module), get_model_conversion_mapping(module)
+    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+
+    def place(key: str) -> _Place:
+        path, pattern = loading.rename_source_key(
+            key, renamings, converters, base_model_prefix=module.base_model_prefix, meta_state_dict=state
+        )
+        if path not in state and key in state:
+            return _Place(key, None, None)
+        return _Place(path, pattern, by_pattern.get(pattern))
+
+    return place
 
 
 def _as_unpacked(tensor: Tensor) -> Tensor:
@@ -96,25 +143,17 @@ def read_whole(tensor: Tensor) -> np.ndarray:
 def match(skeleton: Skeleton, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """By the module's paths. What it has no place for is refused, unless Transformers is known to skip it."""
     module, name, state = skeleton.module, skeleton.source.name, state_of(skeleton.module)
-    transforms = get_model_conversion_mapping(module)
-    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    rename = functools.partial(
-        loading.rename_source_key, base_model_prefix=module.base_model_prefix, meta_state_dict=state
-    )
+    place = _placing(module)
 
     matched: dict[str, Tensor] = {}
     conversions: dict[str, Conversion] = {}
     left = {}
     for key in sorted(stored, key=loading.dot_natural_key):  # which puts experts in the order of their numbers
-        path, pattern = rename(key, renamings, converters)
-        if path not in state and key in state:
-            path, pattern = key, None
+        path, pattern, converter = place(key)
         if path not in state:
             left[path] = key
         elif pattern:
-            conversion = conversions.setdefault(path, Conversion(module, by_pattern[pattern], path, []))
+            conversion = conversions.setdefault(path, Conversion(module, converter, path, []))
             conversion.parts.append((pattern, stored[key]))
         else:
             matched.setdefault(path, stored[key])
