@@ -40,7 +40,7 @@ def with_candidates(
     tensors = pd.concat([candidate.tensors(inputs.pretrained) for candidate in candidates], ignore_index=True)
     remarks = [sentence for candidate in candidates for sentence in candidate.remarks()]
     faults = [sentence for candidate in candidates for sentence in about_scales(candidate, inputs.pretrained)]
-    needs_mending = faults or any(each.other_settings for each in candidates)
+    needs_mending = faults or any(each.other_settings or each.fused_from for each in candidates)
     judged = len(judged_rows(summary))
     verdicts, causes = outcome.findings[:judged], outcome.findings[judged:]
     return dataclasses.replace(
