@@ -68,8 +68,16 @@ def call_stored(
     """
     if any(map(is_inexact, split_arrays((args, kwargs))[0])):
         walker = dataclasses.replace(walker, tables=Origin.CONSTANT)
-    stored = [as_stored(arg, regime) if i in walker.param_argnums else arg for i, arg in enumerate(args)]
-    return walker.call(fn, *stored, **kwargs)
+
+    def stored(params: Any) -> Any:
+        return params if walker.as_written else as_stored(jax.tree.map(_strongly_typed, params), regime)
+
+    return walker.call(fn, *(stored(arg) if i in walker.param_argnums else arg for i, arg in enumerate(args)), **kwargs)
+
+
+def _strongly_typed(x: Any) -> Any:
+    """A regime that narrows a parameter fixes its dtype. So all do, or they would trace different programs."""
+    return jax.lax.convert_element_type(x, x.dtype) if isinstance(x, jax.Array) and x.weak_type else x
 
 
 def walker_for(regime: Regime, scope: str = "", intercept: Interceptor | None = None) -> Walker:
