@@ -86,10 +86,10 @@ def load_tokenizer(path: Path, model: str, *, for_encoder: bool = False) -> Toke
     return tokenizer
 
 
-def window_length(asked: int | None, limit: int) -> int:
+def window_length(asked: int | None, limit: int, default: int = WINDOW_TOKENS) -> int:
     if asked is not None and asked > limit:
         raise InputError(f"seq_len={asked} is longer than the model allows. Use seq_len={limit} or less.")
-    return asked or min(WINDOW_TOKENS, limit)
+    return asked or min(default, limit)
 
 
 def cut_windows(

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from precision_lab.data.chat_windows import ChatReader
 from precision_lab.data.omissions import describe_omissions
 from precision_lab.data.prompts import cut_prompts
-from precision_lab.data.sizes import MOST_TOKENS_UNASKED
+from precision_lab.data.sizes import MOST_TOKENS_UNASKED, WINDOW_TOKENS
 from precision_lab.data.texts import Document, Text, open_text
 from precision_lab.data.tokens import first_ids, tokenise
 from precision_lab.data.windows import Window, cut_windows, describe_windows, load_tokenizer, window_length
@@ -45,8 +45,8 @@ class Reading:
 
     now: datetime | None = None  # the time that a chat template is told
     any_length: bool = False  # a text may have over `MOST_TOKENS_UNASKED` tokens
-    # By default a conversation was once cut as a plain text is, and its calls' arguments stayed strings.
-    chats_as_first_released: bool = False
+    default_window: int = WINDOW_TOKENS  # for plain texts
+    parses_arguments: bool = True  # of tool calls, where they come in a JSON string
 
 
 _TO_MEASURE = Reading()
@@ -124,17 +124,16 @@ def _cut(
     reading: Reading = _TO_MEASURE,
 ) -> tuple[Tokenizer, list[Window], dict[str, Any]]:
     model = source.name
-    length = window_length(seq_len, shape.max_positions)
+    length = window_length(seq_len, shape.max_positions, reading.default_window)
     tokenizer = open_tokenizer(source, for_encoder=bool(shape.encoder_layers))
-    is_whole = seq_len is None and not reading.chats_as_first_released
-    chat_length = shape.max_positions if is_whole else length
+    chat_length = seq_len or shape.max_positions
     chats = ChatReader(
         model,
         lambda: find_chat_template(source, reading.now),
         tokenizer,
         chat_length,
         is_models_limit=chat_length == shape.max_positions,
-        parses_arguments=not reading.chats_as_first_released,
+        parses_arguments=reading.parses_arguments,
     )
     documents: Iterable[Document] = text.documents
     if spec.max_tokens is None and not reading.any_length:

@@ -143,8 +143,8 @@ def test_a_conversation_is_read_up_to_the_models_limit_and_a_text_in_windows(rea
     assert [len(window.tokens) for window in inputs.windows] == [547, 600, 512, 40]
     (sentence,) = describe_omissions(inputs.identity["text"])
     assert "1 of 2 conversations run past 600 tokens" in sentence and "The longest has 637." in sentence
-    resumed = read(untagged(TAGGED["gemma"]), [HI + rows[0]], reading=Reading(chats_as_first_released=True))
-    assert len(resumed.windows[0].tokens) == 512
+    training = read(untagged(TAGGED["gemma"]), [rows[0], {"text": "t" * 70}], reading=Reading(default_window=64))
+    assert [len(window.tokens) for window in training.windows] == [547, 64, 8]
 
 
 def test_a_text_that_is_cut_to_a_prompt_is_counted_and_a_conversation_is_whole(read):
@@ -172,6 +172,12 @@ def test_arguments_in_a_string_are_parsed_where_the_template_takes_that(writes, 
     inputs = read(LOOP.replace("CALLS", calls), [[HI[0], calling]])
     assert inputs.tokenizer.decode(inputs.windows[0].targets.tolist(), skip_special_tokens=False) == written + "<eos>"
     assert not describe_omissions(inputs.identity["text"])
+
+
+def test_a_run_that_began_with_arguments_as_strings_keeps_them(read):
+    calling = CALLING | {"tool_calls": [{"function": {"name": "weather", "arguments": '{"day":1}'}}]}
+    inputs = read(TAGGED["qwen3"], [[HI[0], calling]], reading=Reading(parses_arguments=False))
+    assert '"arguments": {"day":1}' in inputs.tokenizer.decode(inputs.windows[0].tokens.tolist())
 
 
 def test_what_a_template_leaves_out_is_counted(read):

@@ -4,6 +4,7 @@ from datetime import datetime
 import numpy as np
 
 from precision_lab.data.corpus import hold_out
+from precision_lab.data.sizes import TRAINING_WINDOW_TOKENS
 from precision_lab.data.windows import cut_windows
 from precision_lab.models.export import companion_files
 from precision_lab.models.staged import read_weights
@@ -20,7 +21,8 @@ def run(config: Config, context: Context) -> Outcome:
     reading = Reading(
         now=datetime.fromisoformat(context.folder.manifest()["started"]).astimezone(),
         any_length=True,
-        chats_as_first_released=began_with is not None and "chat_limit" not in began_with,
+        default_window=TRAINING_WINDOW_TOKENS,
+        parses_arguments=not began_with or "chat_limit" in began_with,
     )
     inputs = open_inputs(
         config.model,
