@@ -78,9 +78,9 @@ def test_a_command_keeps_a_path_whole(path, tmp_path):
     assert (config.model, config.regimes[1].name) == (str(file.parent), "mine")
 
 
-@pytest.mark.parametrize(("share", "status"), [(1.01, 0), (0.99, 1)])
-def test_the_users_budget_decides_and_json_is_all_that_is_printed(run, cli, share, status):
-    budget = share * run.summary.kl_mean[2]
+@pytest.mark.parametrize(("figure", "share", "status"), [("kl_mean_high", 1.01, 0), ("kl_mean", 0.99, 1)])
+def test_the_users_budget_decides_and_json_is_all_that_is_printed(run, cli, figure, share, status):
+    budget = share * run.summary[figure][2]
     code, printed = cli("run", f"exp={run.path / 'config.yaml'}", f"kl_budget={budget}", "out=again", "--json")
     found = json.loads(printed)
     assert (code, found["gate_tripped"], found["verdicts"]["coarse"] != "safe") == (status, status, status)

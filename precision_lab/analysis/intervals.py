@@ -5,6 +5,8 @@ import math
 import numpy as np
 from scipy.special import ndtr, ndtri, stdtrit
 
+from precision_lab.analysis.budgets import FEWEST_POSITIONS
+
 FEWEST_WINDOWS = 8
 BLOCK = 16
 
@@ -36,6 +38,25 @@ def mean_interval(values: np.ndarray, groups: np.ndarray) -> tuple[float, float]
     tail = ndtr(-math.sqrt(n / (n - 1)) * stdtrit(n - 1, UPPER_QUANTILE))
     low, high = np.quantile(means, [tail, 1 - tail])
     return float(low), float(high)
+
+
+def is_settled(positions: int, upper: float, budget: float) -> bool:
+    """Whether a text shows that a mean is within `budget`, given the `upper` end of its interval."""
+    return positions >= FEWEST_POSITIONS and upper <= budget
+
+
+def positions_to_settle(positions: int, mean: float, upper: float, budget: float) -> int | None:
+    """About how many would bring `upper` down to `budget` if the mean holds, or None if that cannot be told.
+
+    An interval narrows with the square root of the text's length. The count is rounded up to two digits.
+    """
+    if positions < FEWEST_POSITIONS:
+        return FEWEST_POSITIONS
+    if not mean < budget < upper:
+        return None
+    needed = positions * ((upper - mean) / (budget - mean)) ** 2
+    step = 10 ** (int(math.log10(needed)) - 1)
+    return math.ceil(needed / step) * step
 
 
 def rate_interval(events: np.ndarray, groups: np.ndarray) -> tuple[float, float]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from precision_lab.analysis.budgets import FEWEST_POSITIONS, HEADROOM
+from precision_lab.analysis.intervals import is_settled, positions_to_settle
 from precision_lab.analysis.verdicts import Peak, grade
 from precision_lab.evaluation.subjects import Measurement, Sample
 from precision_lab.runs.verdicts import OVER_BUDGET, SEVERITY
@@ -50,16 +51,11 @@ def _over(statement: str, error: float, budget: float) -> str:
 
 
 def _about_sample(sample: Sample | None, mean: float, budget: float) -> list[str]:
-    """An interval narrows with the square root of the text's length."""
-    if sample is None:
+    if sample is None or is_settled(sample.positions, sample.upper, budget):
         return []
     if sample.positions < FEWEST_POSITIONS:
         return [f"A verdict needs at least {FEWEST_POSITIONS} scored positions, and this text has {sample.positions}."]
-    if sample.upper <= budget:
-        return []
     spans = f"Its 95% interval reaches {sample.upper:.3g}, past the budget."
-    if mean == budget or math.isnan(sample.upper):
-        return [f"{spans} More text could settle it."]
-    needed = sample.positions * ((sample.upper - mean) / (budget - mean)) ** 2
-    rounded_up = math.ceil(needed / (step := 10 ** (int(math.log10(needed)) - 1))) * step
-    return [f"{spans} If the mean holds, about {rounded_up:,} positions would settle it."]
+    if needed := positions_to_settle(sample.positions, mean, sample.upper, budget):
+        return [f"{spans} If the mean holds, about {needed:,} positions would settle it."]
+    return [f"{spans} More text could settle it."]

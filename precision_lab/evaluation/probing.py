@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,15 +23,19 @@ from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import Site, join_scopes
 from precision_lab.transforms.probes import Node, Probe, Trace, merged
 
+# A stage's scope, and how many nodes it has. One that loops over long windows has other nodes for short ones.
+_Form = tuple[str, int]
+
 
 class ProbedPrograms(Programs):
     """Programs that give the same results, and keep the ranges that they meet on the way."""
 
-    def __init__(self, model: Architecture, backend: Backend) -> None:
-        super().__init__(model, backend, may_loop=False)
+    def __init__(self, model: Architecture, backend: Backend, *, may_loop: bool = False) -> None:
+        super().__init__(model, backend, may_loop=may_loop)
         self._probes: dict[Hashable, Probe] = {}
-        self._seen: dict[Regime, dict[str, tuple[Sequence[Node], jax.Array]]] = collections.defaultdict(dict)
-        self._fresh: dict[tuple[Regime, str], set[int]] = collections.defaultdict(set)
+        self._seen: dict[Regime, dict[_Form, tuple[Sequence[Node], jax.Array]]] = collections.defaultdict(dict)
+        self._fresh: dict[tuple[Regime, _Form], set[int]] = collections.defaultdict(set)
+        self._merging = threading.Lock()  # slices of the head may run side by side
 
     def stage(self, stage: Stage, regime: Regime) -> Callable[..., Any]:
         run = functools.partial(self.run_stage, stage, regime)
@@ -44,7 +49,7 @@ class ProbedPrograms(Programs):
         nodes, readings = zip(*self._seen[regime].values(), strict=True)
         whole = jax.device_get(self.compile("joined", jnp.concatenate, regime)(readings))
         parts = np.split(whole, np.cumsum(list(map(len, nodes)))[:-1])
-        fresh = [self._fresh[regime, scope] for scope in self._seen[regime]]
+        fresh = [self._fresh[regime, form] for form in self._seen[regime]]
         return functools.reduce(Trace.then, map(Trace.of, nodes, parts, fresh))
 
     def _probed(self, scope: str, regime: Regime, fn: Callable[..., Any], is_real: Any) -> Callable[..., Any]:
@@ -59,10 +64,12 @@ class ProbedPrograms(Programs):
         def run(*args: Any) -> Any:
             result, readings = program(*args)
             probe = self._probes[key, _signature(args)]
-            readings = probe.completed(readings)
-            self._fresh[regime, scope] |= probe.take_fresh()
-            nodes, earlier = seen.get(scope) or (probe.nodes_at(scope), None)
-            seen[scope] = nodes, readings if earlier is None else merge(earlier, readings)
+            form = scope, len(probe.nodes)
+            with self._merging:
+                readings = probe.completed(readings)
+                self._fresh[regime, form] |= probe.take_fresh()
+                nodes, earlier = seen.get(form) or (probe.nodes_at(scope), None)
+                seen[form] = nodes, readings if earlier is None else merge(earlier, readings)
             return result
 
         return run

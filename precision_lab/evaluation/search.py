@@ -139,9 +139,10 @@ class Search:
 
         A scope in `at_risk` is near its ceiling, and stays promoted whether or not this text needs it.
         """
-        if "*" not in (pattern := part.scope or ""):
+        matched = list(filter(part.matches, self.sites))
+        is_cache = part.role == "kv_cache"
+        if "*" not in (pattern := part.scope or (self._in_every_layer(matched) if is_cache else "")):
             return list(parts)
-        matched = filter(part.matches, self.sites)
         scopes = {n: site.scope for site in matched if (n := self.subject.layer_of(site.scope).number) is not None}
 
         def only(layers: set[int]) -> list[Rule]:
@@ -150,8 +151,19 @@ class Search:
             confined = part.model_copy(update={"scope": scope})
             return [confined if other == part and len(layers) < len(scopes) else other for other in parts]
 
-        kept, spare = set(scopes), [n for n, scope in sorted(scopes.items()) if scope not in at_risk]
-        for chunk in np.array_split(spare, _MOST_CHUNKS):
-            if (fewer := kept - set(chunk)) and self.error(only(fewer)) <= target:
-                kept = fewer
-        return only(kept)
+        def thinned(layers: set[int]) -> set[int]:
+            kept, spare = layers, [n for n in sorted(layers) if scopes[n] not in at_risk]
+            for chunk in np.array_split(spare, _MOST_CHUNKS):
+                if (fewer := kept - set(chunk)) and self.error(only(fewer)) <= target:
+                    kept = fewer
+            # Each layer's cache costs memory for every token, so the chunks that stay are cut finer.
+            return thinned(kept) if is_cache and kept != layers and len(spare) > _MOST_CHUNKS else kept
+
+        return only(thinned(set(scopes)))
+
+    def _in_every_layer(self, sites: Sequence[Site]) -> str:
+        """A scope that takes in all of `sites`, with `*` for the layer's number. Empty if they share no stack."""
+        places = {self.subject.layer_of(site.scope) for site in sites}
+        stacks = {place.before for place in places}
+        is_one_stack = len(stacks) == 1 and all(place.number is not None for place in places)
+        return f"{glob.escape(stacks.pop())}*" if is_one_stack else ""

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,7 @@ from precision_lab.data.windows import Window
 from precision_lab.evaluation.probing import probe_regimes
 from precision_lab.evaluation.programs import Programs
 from precision_lab.evaluation.regime_sources import compare_regimes
-from precision_lab.evaluation.subjects import Measure, Measurement
+from precision_lab.evaluation.subjects import Measure, Measurement, Sample
 from precision_lab.evaluation.threads import Progress, ignore
 from precision_lab.models.staged import StagedModel, layer_of
 from precision_lab.numerics.presets import fp32_like, get_regime
@@ -27,6 +26,11 @@ _SAMPLE_TOKENS = 2048
 
 def about_kl(mean: float) -> str:
     return f"The mean KL is {mean:.3g}"
+
+
+def _is_as_wide_as_fp32(regime: Regime) -> bool:
+    is_wide = all(fmt.bits >= 32 for fmt in regime.formats)
+    return is_wide and not regime.recipes and regime.matmul_precision == "highest"
 
 
 class StagedSubject:
@@ -60,17 +64,22 @@ class StagedSubject:
         by_regime = dict(zip(compared, self.measurements(summarise(positions), compared), strict=True))
         return [by_regime[regime] for regime in regimes]
 
-    def measurements(self, summary: pd.DataFrame, regimes: Sequence[Regime]) -> list[Measurement]:
-        """From a comparison's summary, whose rows ran in `regimes`. The first is FP32's."""
+    def measurements(
+        self, summary: pd.DataFrame, regimes: Sequence[Regime], candidates: Sequence[Regime] = ()
+    ) -> list[Measurement]:
+        """From a comparison's summary: its rows for `regimes`, FP32's first, and then those of other checkpoints.
 
-        def measurement(row: dict[str, Any], regime: Regime, is_fp32s_fault: bool) -> Measurement:
+        A text is a sample, even where it shows no error at all. Only a regime that rounds nothing needs none.
+        """
+        rows, found = summary[HEADLINE].to_dict("records"), []
+        for number, (row, regime) in enumerate(zip(rows, [*regimes, *candidates], strict=True)):
+            is_fp32s_fault = number > 0 and bool(rows[0]["nonfinite_positions"])
             doubts = ["FP32 itself is not finite."] if is_fp32s_fault else self.survey(regime).about_uncovered()
-            statement = about_kl(row["kl_mean"])
-            return Measurement(row["kl_mean"], statement, row, doubts, is_fp32s_fault=is_fp32s_fault)
-
-        rows = summary[HEADLINE].to_dict("records")
-        at_fault = [False, *[bool(rows[0]["nonfinite_positions"])] * len(rows[1:])]
-        return list(map(measurement, rows, regimes, at_fault))
+            is_exact = number < len(regimes) and _is_as_wide_as_fp32(regime)
+            sample = None if is_exact else Sample(row["positions"], row["kl_mean_high"])
+            error = row["kl_mean"]
+            found.append(Measurement(error, about_kl(error), row, doubts, is_fp32s_fault=is_fp32s_fault, sample=sample))
+        return found
 
     def errors(self, regimes: Sequence[Regime]) -> list[float]:
         if new := list(dict.fromkeys(regime for regime in regimes if regime not in self._errors)):

@@ -1,9 +1,10 @@
 """The verdicts in a run's tables, and how a gate ranks them."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import pandas as pd
+if TYPE_CHECKING:  # keys name a gate, and must load at once
+    import pandas as pd
 
 # From best to worst. What is unverified may well be degraded, so it trips every gate but `broken`.
 _RANKS = (
@@ -24,10 +25,10 @@ def headline_table(names: Mapping[str, object] | list[str]) -> str:
     return "seeds" if "seeds" in names else "summary"
 
 
-def verdicts_of(tables: Mapping[str, pd.DataFrame]) -> dict[str, str]:
+def verdicts_of(tables: Mapping[str, "pd.DataFrame"]) -> dict[str, str]:
     """By name, and the worst where rows share one. The reference has one only where it is itself at fault."""
-    table = tables.get(headline_table(tables), pd.DataFrame())
-    if not {"regime", "verdict"} <= set(table):
+    table = tables.get(headline_table(tables))
+    if table is None or not {"regime", "verdict"} <= set(table):
         return {}
     verdicts = table.verdict.mask(table.negligible, "within") if "negligible" in table else table.verdict
     found: dict[str, str] = {}

@@ -25,7 +25,7 @@ from tests.functions import normal
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 FP32, FP16 = pl.get_regime("fp32"), pl.get_regime("fp16")
-WINDOWS = [Window(0, np.arange(3, 20, dtype=np.int32)), Window(1, np.arange(9, dtype=np.int32))]
+WINDOWS = [Window(0, np.arange(3, 20, dtype=np.int32)), Window(1, np.arange(15, dtype=np.int32))]
 TOKENS = np.concatenate([window.tokens for window in WINDOWS])
 
 

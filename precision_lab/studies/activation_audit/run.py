@@ -1,5 +1,7 @@
 import itertools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,16 +10,19 @@ import pandas as pd
 from tokenizers import Tokenizer
 
 from precision_lab.analysis.massive import Largest, largest_entries
-from precision_lab.analysis.verdicts import tightest
+from precision_lab.analysis.ranges import FAULTS
+from precision_lab.analysis.verdicts import first_fault, tightest
 from precision_lab.data.windows import Window, make_batches
-from precision_lab.evaluation.audit import audit
+from precision_lab.evaluation.audit import Audit, audit
+from precision_lab.evaluation.cures import Cure, is_cure, try_widening
+from precision_lab.evaluation.judge import judge
 from precision_lab.evaluation.programs import Programs
 from precision_lab.evaluation.residence import placed
 from precision_lab.evaluation.staged_subject import StagedSubject
 from precision_lab.evaluation.streaming import run_stages
 from precision_lab.models.staged import StagedModel, stage_of
 from precision_lab.numerics.regime import Regime
-from precision_lab.runs.verdicts import trips, verdicts_of
+from precision_lab.runs.verdicts import OVER_BUDGET, trips, verdicts_of
 from precision_lab.studies.activation_audit.findings import display, findings, next_steps, notes
 from precision_lab.studies.activation_audit.keys import Config
 from precision_lab.studies.base import Context, Outcome
@@ -29,8 +34,9 @@ def run(config: Config, context: Context) -> Outcome:
     model, programs = placed(inputs.pretrained, context.backend), Programs(inputs.pretrained, context.backend)
     subject = StagedSubject(model, inputs.windows, programs, lambda share: context.progress(0.4 * share))
     audits = audit(subject, regimes, config.kl_budget, config.headroom)
-    summary = pd.DataFrame({**each.measurement.figures, **each.judgement} for each in audits)
-    summary["reason"] = [" ".join(each.measurement.doubts) for each in audits]
+    cures = [_cure(subject, regime, each, config.kl_budget) for regime, each in zip(regimes, audits, strict=True)]
+    summary = pd.DataFrame(_row(each, cure, config.kl_budget) for each, cure in zip(audits, cures, strict=True))
+    doubts = [judge(each.measurement, config.kl_budget).doubts for each in audits]
 
     operations = pd.concat([each.operations for each in audits], keys=summary.regime).reset_index("regime")
     operations = with_modules(operations.reset_index(drop=True), inputs.pretrained)
@@ -38,15 +44,38 @@ def run(config: Config, context: Context) -> Outcome:
     context.progress(0.2)
 
     lengths, limit = [len(window.text) for window in inputs.windows], inputs.pretrained.max_positions
+    may_quote = config.quote or config.text.lower().startswith("bundled:")
+    quotable = massive if may_quote else massive.drop(columns="token", errors="ignore")
+    about_fusion = [sentence for each in audits for sentence in each.about_fusion]
     return Outcome(
         tables={"summary": summary, "operations": operations, "peaks": _peaks(operations, model), "massive": massive},
         display=display(summary),
-        findings=findings(summary, operations) + [sentence for each in audits for sentence in each.about_fusion],
-        next_steps=next_steps(summary, config),
-        notes=notes(summary, operations, massive, lengths, limit),
+        findings=[*findings(summary, operations, cures, doubts, config.kl_budget), *about_fusion],
+        next_steps=next_steps(summary, config, inputs.windows),
+        notes=notes(summary, operations, quotable, lengths, limit),
         identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(regimes)),
         gate_tripped=trips(verdicts_of({"summary": summary}), config.fail_on),
     )
+
+
+def _cure(subject: StagedSubject, regime: Regime, audited: Audit, budget: float) -> Cure | None:
+    """Where an overflow is named for an error over the budget."""
+    if audited.verdict not in OVER_BUDGET or audited.judgement["cause"] not in FAULTS:
+        return None
+    first = first_fault(audited.measurement.error, audited.operations)
+    return try_widening(subject, regime, audited.operations, first, budget)
+
+
+def _row(audited: Audit, cure: Cure | None, budget: float) -> dict[str, Any]:
+    row = {**audited.measurement.figures, **audited.judgement}
+    if cure:
+        row["kl_if_promoted"] = cure.alone.left
+    is_confirmed = cure.alone.cures if cure else is_cure(row["kl_mean"], row["kl_if_promoted"], budget)
+    return row | {
+        "kl_if_all_promoted": cure.together.left if cure and cure.together else math.nan,
+        "cause_confirmed": is_confirmed,
+        "reason": " ".join(audited.reasons),
+    }
 
 
 def _peaks(table: pd.DataFrame, model: StagedModel) -> pd.DataFrame:

@@ -14,16 +14,17 @@ from precision_lab.studies.find_policy.keys import Config
 _CAUSES = 3
 
 
-def display(summary: pd.DataFrame) -> pd.DataFrame:
+def display(summary: pd.DataFrame, budget: float) -> pd.DataFrame:
     def column(row: Any) -> Cells:
         stored: Cells = {
             "weights quantised": f"{row.quantized_weight_share:.1%}",
             "bits a weight": f"{row.bits_per_weight:.2f}",
         }
+        is_within = row.kl_mean <= budget and row.kl_mean_search <= budget
         return {
             "KL mean, search text": scientific(row.kl_mean_search),
             "KL mean, unseen text": scientific(row.kl_mean),
-            "meets the budget": "yes" if row.meets_budget else "no",
+            "meets the budget": "yes" if row.meets_budget else "unverified" if is_within else "no",
             "matmul FLOPs in FP32": f"{row.fp32_flop_share:.1%}",
             **(stored if summary.quantized_weight_share.any() else {}),
             "matmul weights, MB": f"{row.weight_bytes / 1e6:,.1f}",
@@ -49,11 +50,11 @@ def findings(
 def next_steps(stacks: pd.DataFrame, config: Config, regime_file: Path) -> list[str]:
     keys = {"text": config.verify_text, "regimes": [str(regime_file)]}
     verifying = next_step("verify it, on this text or on another of yours", "kl_vs_fp32", config, **keys)
-    return [verifying, *(_in_stack(row, bool(config.base.recipes)) for row in stacks.itertuples())]
+    return [verifying, *(_in_stack(row, config) for row in stacks.itertuples())]
 
 
 def notes(tight: pd.DataFrame, stacks: pd.DataFrame, config: Config) -> list[str]:
-    sentences = [f"The search read {config.text}. It is greedy: no rule is spare, but a cheaper fix may exist."]
+    sentences = [f"The search read {config.text}. It is greedy: every rule is needed, but a cheaper fix may exist."]
     if stacks.code.any():
         sentences.append(
             f"Each stack's KL is on {config.verify_text}, measured here in the formats that its code gives."
@@ -69,19 +70,22 @@ def notes(tight: pd.DataFrame, stacks: pd.DataFrame, config: Config) -> list[str
 def _answer(base: Any, found: Any, rules: pd.DataFrame, config: Config) -> str:
     target, unseen = f"the budget of {scientific(config.kl_budget)}", config.verify_text
     if not found.kl_mean_search <= config.kl_budget:
-        way_out = "use promote_to=fp32, or " * (config.promote_to != "fp32")
+        way_out = "" if config.promote_to == "fp32" else "with promote_to=fp32, or "
         return (
             f"No promotion meets {target}: the best reaches {_kl(found.kl_mean_search)} on the search text. "
-            f"Raise kl_budget, or {way_out}take a base with FP32 parameters, accumulators and outputs."
+            f"Raise kl_budget, or search again {way_out}from a base with FP32 parameters, accumulators and outputs."
         )
-    if not found.meets_budget:
+    if not found.kl_mean <= config.kl_budget:
         return (
             f"The search text meets {target}, but {unseen} does not ({_kl(found.kl_mean)}). "
             f"Search on more text, or with a lower kl_budget."
         )
+    change = f"from {_kl(base.kl_mean)} to {_kl(found.kl_mean)}"
+    if not found.meets_budget:
+        seen = f"{base.regime} has {_kl(base.kl_mean)}" if rules.empty else f"The fix takes {base.regime} {change}"
+        return f"{seen} on {unseen}, but that it meets {target} is unverified. {found.reason}"
     if rules.empty:
         return f"{base.regime} needs no fix: it meets {target}, with {_kl(base.kl_mean)} on {unseen}."
-    change = f"from {_kl(base.kl_mean)} to {_kl(found.kl_mean)}"
     return f"The fix takes {base.regime} {change}, within {target}, on {unseen}, which the search did not see."
 
 
@@ -101,14 +105,14 @@ def _cost(base: Any, found: Any, rules: pd.DataFrame, widens_cache: bool) -> str
     )
 
 
-def _in_stack(row: Any, is_quantized: bool) -> str:
+def _in_stack(row: Any, config: Config) -> str:
     if not row.code:
         return f"{row.stack} cannot take this fix. {row.remarks}"
-    size = f" at {row.bits_per_weight:.2f} bits a weight" * is_quantized
-    verdict = "within" if row.meets_budget else "over"
-    return with_code(
-        f"In {row.stack}, this gives {_kl(row.kl_mean)}{size}, {verdict} the budget. {row.remarks}", row.code
-    )
+    size = f" at {row.bits_per_weight:.2f} bits a weight" if config.base.recipes else ""
+    verdict = "within the budget" if row.kl_mean <= config.kl_budget else "over the budget"
+    if row.kl_mean <= config.kl_budget and not row.meets_budget:
+        verdict = "which is unverified against the budget"
+    return with_code(f"In {row.stack}, this gives {_kl(row.kl_mean)}{size}, {verdict}. {row.remarks}", row.code)
 
 
 def _kl(value: Any) -> str:

@@ -1,20 +1,25 @@
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from precision_lab.analysis.budgets import BROKEN_KL, KL_BUDGET
 from precision_lab.analysis.intervals import FEWEST_WINDOWS
-from precision_lab.report.numbers import percent, scientific
+from precision_lab.data.windows import Window
+from precision_lab.evaluation.judge import Verdict
+from precision_lab.report.numbers import magnitude, percent, scientific
 from precision_lab.report.tables import Cells, by_column
-from precision_lab.runs.verdicts import SEVERITY
+from precision_lab.runs.verdicts import OVER_BUDGET
 from precision_lab.studies.commands import check_the_weights, next_step
 from precision_lab.studies.kl_vs_fp32 import routing
 from precision_lab.studies.kl_vs_fp32.keys import ComparisonConfig
+from precision_lab.studies.more_text import ask_on_more_text, unsettled
 
 
 def display(summary: pd.DataFrame) -> pd.DataFrame:
-    return by_column({row.regime: column(row) for row in summary.itertuples()})
+    has_peaks = summary.peak.notna().any()
+    return by_column({row.regime: column(row) | (_peak(row) if has_peaks else {}) for row in summary.itertuples()})
 
 
 def judged_rows(summary: pd.DataFrame) -> list[Any]:
@@ -23,29 +28,32 @@ def judged_rows(summary: pd.DataFrame) -> list[Any]:
     return [reference] if reference.nonfinite_positions else [row for row in rows if row.regime != "fp64"]
 
 
-def findings(summary: pd.DataFrame, layers: pd.DataFrame, budget: float) -> list[str]:
+def findings(summary: pd.DataFrame, verdicts: Sequence[Verdict], layers: pd.DataFrame, budget: float) -> list[str]:
     reference, *rows = summary.itertuples()
-    verdicts = [_verdict(row, layers, budget) for row in judged_rows(summary)]
+    openings = [_verdict(row, verdicts[row.Index], layers, budget) for row in judged_rows(summary)]
     if reference.nonfinite_positions:
-        return [f"{verdicts[0]} With no reference there, the fault is in the checkpoint."]
+        return [f"{openings[0]} With no reference there, the fault is in the checkpoint."]
     causes = [_growth(row, layers) for row in rows if row.kl_mean > budget]
-    return [*verdicts, *_closeness(summary.set_index("regime")), *filter(None, causes)]
+    return [*openings, *_closeness(summary.set_index("regime")), *filter(None, causes)]
 
 
-def next_steps(summary: pd.DataFrame, config: ComparisonConfig) -> list[str]:
-    """An audit for broken dtypes, which have an operation at fault, or else a fix for the first faulty regime."""
+def next_steps(summary: pd.DataFrame, config: ComparisonConfig, windows: Sequence[Window]) -> list[str]:
+    """An audit for broken dtypes, which have an operation at fault; a fix for other faults; or else more evidence."""
     if summary.nonfinite_positions[0]:
         return [check_the_weights(config)]
     verdicts = dict(zip(config.regimes[1:], summary.verdict[1:], strict=False))
-    if faulty := [regime for regime, verdict in verdicts.items() if SEVERITY[verdict]]:
+    if faulty := [regime for regime, verdict in verdicts.items() if verdict in OVER_BUDGET]:
         if broken := [regime for regime in faulty if verdicts[regime] == "broken" and not regime.recipes]:
             return [next_step("find the operation at fault", "activation_audit", config, regimes=broken)]
         return [next_step(f"find the cheapest fix for {faulty[0].name}", "find_policy", config, base=faulty[0])]
-    if (summary.verdict != "safe").any():
+    if summary.verdict.isin(OVER_BUDGET).any():
         return [next_step("see which layers a 4-bit file should leave wide", "find_policy", config, base="int4")]
+    keys: dict[str, Any] = {"regimes": config.regimes[1:] or config.regimes}
+    if len(summary) > len(config.regimes):
+        keys["candidates"] = config.model_dump(mode="json")["candidates"]
+    if len(rows := unsettled(summary, config.kl_budget)):
+        return [ask_on_more_text("kl_vs_fp32", config, rows, windows, **keys)]
     if config.text.startswith("bundled:"):
-        keys = {"regimes": config.regimes[1:]} if verdicts else {}
-        keys |= {"candidates": config.model_dump(mode="json")["candidates"]} if len(summary) > len(verdicts) + 1 else {}
         return [next_step("ask again on your own text or chats", "kl_vs_fp32", config, text="YOUR_FILE", **keys)]
     purpose = "see how near each regime comes to overflowing"
     return [next_step(purpose, "activation_audit", config, regimes=list(verdicts))] if verdicts else []
@@ -66,7 +74,7 @@ def notes(summary: pd.DataFrame, budget: float) -> list[str]:
         f"that the FP32 model writes. A row over it is degraded, or broken from {max(budget, BROKEN_KL):g} on. "
         "kl_budget= sets it."
     ]
-    if near := [row.regime for row in rows if row.kl_mean_low < budget < row.kl_mean_high]:
+    if near := [row.regime for row in rows if row.kl_mean_low < budget < row.kl_mean]:
         sentences.append(f"The budget lies within the interval of {', '.join(near)}: more text could turn the verdict.")
     if reference.resampled != "windows":
         sentences.append(
@@ -106,7 +114,13 @@ def column(row: Any) -> Cells:
     }
 
 
-def _verdict(row: Any, layers: pd.DataFrame, budget: float) -> str:
+def _peak(row: Any) -> Cells:
+    if math.isnan(row.peak):
+        return {"peak": "-", ("peak", "headroom"): "-"}
+    return {"peak": magnitude(row.peak), ("peak", "headroom"): scientific(row.headroom)}
+
+
+def _verdict(row: Any, verdict: Verdict, layers: pd.DataFrame, budget: float) -> str:
     opening = f"{row.regime} is {row.verdict}"
     if row.nonfinite_positions:
         scopes = layers.scope[(layers.regime == row.regime) & (layers.nonfinite_positions > 0)]
@@ -123,7 +137,12 @@ def _verdict(row: Any, layers: pd.DataFrame, budget: float) -> str:
     ]
     if row.positions >= 16 and row.kl_max > 0.25 * row.kl_mean * row.positions:
         sentences.append(f"One position makes {row.kl_max / (row.kl_mean * row.positions):.0%} of that mean.")
-    return " ".join(filter(None, [*sentences, row.reason]))
+    if peak := verdict.peak:
+        sentences.append(
+            f"But {peak.op} in {peak.scope} reaches {magnitude(peak.size)}, a headroom of only "
+            f"{scientific(peak.headroom)}, so other text could overflow it."
+        )
+    return " ".join([*sentences, *verdict.doubts])
 
 
 def _growth(row: Any, layers: pd.DataFrame) -> str | None:

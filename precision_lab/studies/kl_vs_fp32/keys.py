@@ -1,9 +1,10 @@
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
-from precision_lab.analysis.budgets import KL_BUDGET
+from precision_lab.analysis.budgets import HEADROOM, KL_BUDGET
 from precision_lab.records import Lowered
+from precision_lab.runs.verdicts import AuditGate
 from precision_lab.studies.keys import CandidatesConfig, ModelOnTextConfig, PlannedConfig
 
 
@@ -11,8 +12,9 @@ class ComparisonConfig(ModelOnTextConfig, PlannedConfig):
     kl_budget: float = Field(
         KL_BUDGET, gt=0, description="The mean KL, in nats, up to which a row is safe; 0.01 is about 1% of perplexity"
     )
-    fail_on: Annotated[Literal["degraded", "broken"] | None, Lowered] = Field(
-        None, description="degraded or broken: exit with status 1 on that verdict or a worse one"
+    headroom: float = Field(HEADROOM, ge=1, description="A value within this factor of its ceiling is tight")
+    fail_on: Annotated[AuditGate | None, Lowered] = Field(
+        None, description="tight, degraded or broken: exit with status 1 on that verdict or a worse one"
     )
 
 

@@ -1,17 +1,20 @@
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pandas as pd
 from tokenizers import Tokenizer
 
 from precision_lab.analysis.divergence import summarise
-from precision_lab.analysis.verdicts import grade
+from precision_lab.analysis.verdicts import Peak
 from precision_lab.evaluation.audit import about_fusion
-from precision_lab.evaluation.judge import judge
-from precision_lab.evaluation.programs import Programs
+from precision_lab.evaluation.headroom import Gauge, GaugedPrograms, can_overflow
+from precision_lab.evaluation.judge import Verdict, judge
 from precision_lab.evaluation.regime_sources import compare_regimes
 from precision_lab.evaluation.residence import placed
-from precision_lab.evaluation.staged_subject import StagedSubject, about_kl
+from precision_lab.evaluation.staged_subject import StagedSubject
 from precision_lab.evaluation.subjects import Measurement
+from precision_lab.numerics.regime import Regime
 from precision_lab.runs.verdicts import trips, verdicts_of
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.candidates import Opened, open_candidates
@@ -32,7 +35,9 @@ def run(config: Config, context: Context) -> Outcome:
 
 def compare(config: ComparisonConfig, inputs: Inputs, context: Context, candidates: Sequence[Opened] = ()) -> Outcome:
     regimes, budget = config.regimes, config.kl_budget
-    model, programs = placed(inputs.pretrained, context.backend), Programs(inputs.pretrained, context.backend)
+    gauged = regimes[0] if any(can_overflow(regime) and not regime.fused for regime in regimes) else None
+    model = placed(inputs.pretrained, context.backend)
+    programs = GaugedPrograms(inputs.pretrained, context.backend, gauged)
     positions, layers, routing = compare_regimes(
         model, inputs.windows, regimes, programs, context.progress, candidates=candidates, routed=True
     )
@@ -43,31 +48,51 @@ def compare(config: ComparisonConfig, inputs: Inputs, context: Context, candidat
     else:  # the predictions would give the text away too
         positions = positions.drop(columns=["token_id", "top1_id", "top1_id_fp32"])
     subject = StagedSubject(model, inputs.windows, programs)
-    summary = _with_verdicts(summary, subject.measurements(summary, run_in), budget)
+    gauge = Gauge(model, inputs.windows, context.backend, programs)
+    gauges = [*[gauge] * len(regimes), *(Gauge(each.model, inputs.windows, context.backend) for each in candidates)]
+    measured = subject.measurements(summary, regimes, run_in[len(regimes) :])
+    measured = [_with_peak(*row, budget) for row in zip(measured, run_in, gauges, strict=True)]
+    verdicts = [judge(each, budget, config.headroom) for each in measured]
+    summary = _with_verdicts(summary, verdicts, [each.peak for each in measured])
     tables = {"summary": summary, "positions": positions, "layers": layers}
     broken = {regime: each for regime, each in zip(regimes, summary.verdict, strict=False) if each == "broken"}
-    fusion = about_fusion(
-        subject, broken, lambda twins: [(grade(kl, budget), about_kl(kl)) for kl in subject.errors(twins)]
-    )
+
+    def judge_twins(twins: Sequence[Regime]) -> list[tuple[str, str]]:
+        found = zip(subject.measure(twins) if twins else [], twins, strict=True)
+        gauged = [_with_peak(each, twin, gauge, budget) for each, twin in found]
+        return [(judge(each, budget, config.headroom).name, each.statement) for each in gauged]
+
+    fusion = about_fusion(subject, broken, judge_twins)
     return Outcome(
         tables=tables | ({} if routing is None else {"routing": routing}),
         display=display(summary),
         findings=[
-            *findings(summary, layers, budget),
+            *findings(summary, verdicts, layers, budget),
             *fusion.values(),
             *about_routing(summary, routing),
             *about_quantised_model(inputs.identity["model"]),
         ],
-        next_steps=next_steps(summary, config),
+        next_steps=next_steps(summary, config, inputs.windows),
         notes=notes(summary, budget),
         identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(run_in), routed=True),
         gate_tripped=trips(verdicts_of(tables), config.fail_on),
     )
 
 
-def _with_verdicts(summary: pd.DataFrame, measurements: Sequence[Measurement], budget: float) -> pd.DataFrame:
-    verdicts = [judge(each, budget).name for each in measurements]
-    return summary.assign(verdict=verdicts, reason=[" ".join(each.doubts) for each in measurements])
+def _with_peak(measured: Measurement, regime: Regime, gauge: Gauge, budget: float) -> Measurement:
+    """Over the budget, no peak would change the verdict."""
+    return replace(measured, peak=gauge.peak(regime)) if measured.error <= budget else measured
+
+
+def _with_verdicts(summary: pd.DataFrame, verdicts: Sequence[Verdict], peaks: Sequence[Peak | None]) -> pd.DataFrame:
+    return summary.assign(
+        verdict=[verdict.name for verdict in verdicts],
+        reason=[" ".join(verdict.reasons) for verdict in verdicts],
+        peak=[peak.size if peak else math.nan for peak in peaks],
+        peak_scope=[peak.scope if peak else "" for peak in peaks],
+        peak_op=[peak.op if peak else "" for peak in peaks],
+        headroom=[peak.headroom if peak else math.nan for peak in peaks],
+    )
 
 
 def _spell(positions: pd.DataFrame, tokenizer: Tokenizer) -> pd.DataFrame:
