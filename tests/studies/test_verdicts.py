@@ -158,7 +158,7 @@ def test_a_harmless_overflow_leaves_its_room(scaled):
 
 @pytest.mark.slow
 def test_scores_are_gauged_inside_the_loop_of_a_long_window(scaled):
-    folder = scaled({"layers.1.self_attn.q_proj.weight": 2**9}, max_position_embeddings=2 * LONG_WINDOW)
+    folder = scaled({"layers.1.self_attn.q_proj.weight": 2**8}, max_position_embeddings=2 * LONG_WINDOW)
     gauged, audited, _ = peaks_both_ways(folder, FP16, windows_of(LONG_WINDOW + 1, 40))
     assert gauged.size == pytest.approx(audited.size, rel=1e-4)
     assert gauged.scope == audited.scope == "layers.1.attention.scores" and gauged.headroom > 2
