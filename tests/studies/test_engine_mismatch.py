@@ -86,7 +86,7 @@ def drifting(tiny, engine, tmp_path_factory):
     folder, rollouts = tmp_path_factory.mktemp("drifting"), engine(noisy(0.3))
     rollouts[1].logprobs[3] = -9999
     keys = {"rollouts": saved(folder / "r.jsonl", rollouts), "regimes": "bf16", "fail_on": "unexplained"}
-    return pl.run("engine_mismatch", model=tiny, out=folder, **keys), rollouts
+    return pl.run("engine_mismatch", model=tiny, out=folder, quote=True, **keys), rollouts
 
 
 def test_the_metrics_are_those_of_float64_by_hand(drifting, forward):
