@@ -18,7 +18,7 @@ from precision_lab.studies.more_text import ask_on_more_text, unsettled
 
 
 def display(summary: pd.DataFrame) -> pd.DataFrame:
-    has_peaks = summary.peak.notna().any()
+    has_peaks = "peak" in summary and summary.peak.notna().any()
     return by_column({row.regime: column(row) | (_peak(row) if has_peaks else {}) for row in summary.itertuples()})
 
 
