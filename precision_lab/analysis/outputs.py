@@ -97,11 +97,12 @@ class Reading:
             return expected[~by_design], found[~by_design]
         is_no_overflow = np.isfinite(found) | np.isin(expected, [-FP32.max, *self.fills])
         by_design |= is_limit(expected) & (found * np.sign(expected) >= -MASK_BELOW) & is_no_overflow
-        # Left in, a fill would be most of the norm. Scores may have been added to a negative one.
+        # Scores may have been added to a negative fill.
         near = [abs(expected - fill) <= max(-fill / 100, 0) for fill in filter(math.isfinite, self.fills)]
-        is_fill = np.any([expected <= -1e9, *near], axis=0)
+        is_fill = np.any([np.zeros(expected.shape, bool), *near], axis=0)
         if (abs(expected) < -MASK_BELOW / 2).any():
-            by_design |= is_fill & (abs(found - expected) <= abs(expected) / 100)
+            # Left in, such values would be most of the norm and hide the others' error. Only right ones are left out.
+            by_design |= (is_fill | (expected <= -1e9)) & (abs(found - expected) <= abs(expected) / 100)
         if may_be_logits:
             by_design |= _are_masked(expected, found) & (are_logits | is_fill)
         return expected[~by_design], found[~by_design]

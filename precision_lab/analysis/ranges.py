@@ -15,11 +15,12 @@ import pandas as pd
 from precision_lab.numerics.conversion import overflows
 from precision_lab.numerics.formats import FP32, Format
 from precision_lab.numerics.masks import MASK_BELOW, is_limit
-from precision_lab.transforms.primitives import KERNEL_INPUT, KERNEL_OUTPUT
+from precision_lab.transforms.primitives import KERNEL_INPUT, KERNEL_OUTPUT, Kind, kind_of
 from precision_lab.transforms.probes import INPUT, Node, Trace
 
 FATAL, ZEROES, CLIPS, HARMLESS = "fatal", "zeroes", "clips", "harmless"
 FAULTS = (FATAL, ZEROES, CLIPS)
+FORWARD, BACKWARD = "forward", "backward"
 _LOST = {False: "an operand overflows as it is cast", True: "the cast makes a finite mask infinite"}  # by: is a mask
 
 # Given infinity, these answer what they would have for the true value. So do comparisons.
@@ -33,6 +34,7 @@ _CARRYING |= {KERNEL_INPUT, KERNEL_OUTPUT}
 _SATURATED = 16.0  # from this magnitude on, tanh and its like no longer move
 
 COLUMNS = ["scope", "roles", "op", "format", "peak", "peak_in_regime", "headroom", "matters", "overflow", "note"]
+SOURCE = ["line", "phase", "derivative_of"]
 SHARES = ["clipped_share", "zeroed_share", "weights_clipped_share", "weights_zeroed_share"]
 
 
@@ -46,7 +48,7 @@ def operations(reference: Trace, run: Trace) -> pd.DataFrame:
     """
     evidence = _Evidence(reference, run)
     shares = run.tallies[..., 1:] / np.where(run.tallies[..., :1], run.tallies[..., :1], np.nan)
-    rows = []
+    is_backward, rows = _is_backward(run.nodes), []
     for i, node in enumerate(run.nodes):
         begins = evidence.begins_overflow(i)
         fate, causes = evidence.follow_overflow(i, begins=begins)
@@ -62,8 +64,9 @@ def operations(reference: Trace, run: Trace) -> pd.DataFrame:
             *(peak, evidence.own_peaks[held].max(initial=0), fmt.max / peak if fmt and peak else np.inf),
             *(bool(evidence.matters[i]) and not node.is_constant, fate, "; ".join(notes)),
             *(str(node.recipe or ""), *shares[i].ravel()),
+            *((node.line, BACKWARD, node.follows) if is_backward[i] else (node.line, FORWARD, "")),
         ))  # fmt: skip
-    return pd.DataFrame(rows, columns=[*COLUMNS, "recipe", *SHARES]).astype({"matters": bool})
+    return pd.DataFrame(rows, columns=[*COLUMNS, "recipe", *SHARES, *SOURCE]).astype({"matters": bool})
 
 
 def scope_of_overflow(reference: Trace, run: Trace) -> str | None:
@@ -178,6 +181,15 @@ def _readers(nodes: Iterable[Node]) -> dict[int, list[int]]:
     return readers
 
 
+def _is_backward(nodes: tuple[Node, ...]) -> list[bool]:
+    """True for the backward pass, and for what JAX works out for it on the way forward, such as 1 / (2√x)."""
+    is_backward, readers = [node.is_backward for node in nodes], _readers(nodes)
+    for i in reversed(range(len(nodes))):
+        if nodes[i].follows and readers[i] and not nodes[i].escapes:
+            is_backward[i] |= all(is_backward[j] for j in readers[i])
+    return is_backward
+
+
 def _is_bad(reference: Trace, run: Trace, readers: dict[int, list[int]]) -> np.ndarray:
     """True for a node with a value that is not finite. An infinity that FP32 has as well is by design.
 
@@ -198,6 +210,7 @@ def _masks(reference: Trace, readers: dict[int, list[int]]) -> np.ndarray:
     """Nodes whose hugely negative values come from a mask, and their heirs.
 
     A mask is −inf in FP32 too, or else nowhere positive, and either a constant or an input bound for `exp`.
+    A total is none, however it was made, and neither is data that such a constant has scaled.
     """
     nodes = reference.nodes
     masks, feeds_exp = np.zeros((2, len(nodes)), bool)
@@ -205,8 +218,11 @@ def _masks(reference: Trace, readers: dict[int, list[int]]) -> np.ndarray:
         passing = [j for j in readers[i] if nodes[j].primitive in (*_CARRYING, "select_n")]
         feeds_exp[i] = feeds_exp[passing].any() or any(nodes[j].primitive == "exp" for j in readers[i])
     for i, (node, (low, high)) in enumerate(zip(nodes, reference.ranges, strict=True)):
-        is_given = (node.is_constant or (node.primitive == INPUT and feeds_exp[i])) and high <= 0
-        masks[i] = low <= MASK_BELOW and (is_given or low == -np.inf or masks[list(node.sources)].any())
+        is_spelt = node.is_constant and kind_of(node.primitive) not in (Kind.SUM, Kind.MATMUL)
+        is_given = (is_spelt or (node.primitive == INPUT and feeds_exp[i])) and high <= 0
+        factors = [j for j in node.sources if not masks[j] and not nodes[j].is_constant and node.primitive == "mul"]
+        is_heir = masks[list(node.sources)].any() and (abs(reference.ranges[factors]) <= 1).all()
+        masks[i] = low <= MASK_BELOW and (is_given or low == -np.inf or is_heir)
     return masks
 
 

@@ -10,7 +10,8 @@ from precision_lab.analysis.budgets import KL_BUDGET
 from precision_lab.analysis.ranges import FAULTS
 from precision_lab.analysis.underflow import lost_by_scope
 from precision_lab.analysis.verdicts import by_headroom
-from precision_lab.evaluation.audit import Audit
+from precision_lab.api.causes import named_scope, place_of
+from precision_lab.evaluation.fixes import Fix
 from precision_lab.evaluation.subjects import Measurement
 from precision_lab.numerics.presets import AS_WRITTEN, abridge
 from precision_lab.numerics.regime import Regime
@@ -18,41 +19,36 @@ from precision_lab.report.numbers import count_of, magnitude, percent, power, sc
 from precision_lab.report.tables import Cells, by_column
 from precision_lab.runs.findings import with_code
 from precision_lab.runs.verdicts import OVER_BUDGET
-from precision_lab.studies.activation_audit.findings import EFFECTS, about_overflow, about_rounding
 
 _FATES = {"to_zero": "to zero", "subnormal": "subnormal", "overflow": "overflow"}
 
 
 def verdict_in_words(name: str, verdict: str, measured: Measurement, reasons: Sequence[str], budget: float) -> str:
-    within = [f"{measured.statement}, within the budget of {budget:g}."] if measured.error <= budget else []
+    within = (
+        [f"{measured.statement}, within the budget of {budget:g}."]
+        if measured.error <= budget and verdict not in OVER_BUDGET
+        else []
+    )
     return " ".join([f"{name} is {verdict}.", *within, *reasons])
 
 
-def cause(found: Audit) -> list[str]:
-    judgement = found.judgement
-    scope, op, kind = judgement["first_scope"], judgement["first_op"], judgement["cause"]
-    if kind == "rounding":
-        return [about_rounding(_named(scope) or op, judgement["kl_if_promoted"])]
-    return [about_overflow(found.operations, scope, kind, lambda row: _place(op, scope))] if kind in EFFECTS else []
-
-
-def about_plain_cast(found: Audit, regime: Regime) -> list[str]:
-    """Where `module.half()` overflows and the regime does not, with the way to the regime's own dtypes."""
-    rows, fmt = found.operations, regime.compute_format
-    wide = rows[(rows.format == "fp32") & rows.matters & (rows.peak > fmt.max)]
-    wide = wide[wide.op != "reduce_sum"]  # PyTorch's mean keeps its sum in FP32
-    if found.verdict != "unverified" or wide.empty:
-        return []
-    first = wide.iloc[0]
-    return [
-        f"Once it is cast, {_place(first.op, first.scope)} reaches {magnitude(first.peak)}, past what {fmt} holds.",
-        with_code("Next, keep that in FP32:", f"fixed = pl.apply_to_torch(model, {_spelt(regime)}, *inputs)"),
-    ]
+def about_fix(fix: Fix, budget: float, *, is_pytorch: bool) -> list[str]:
+    """What the caller must know of a fix, beside its rules."""
+    sentences, measured = list(fix.verdict.doubts), fix.measurement
+    if fix.verdict.name in OVER_BUDGET:
+        worst = measured.witness if measured.witness and fix.verdict.by_witness else measured
+        sentences.append(f"No promotion meets the budget of {budget:g}. {worst.statement} at best.")
+    elif fix.must_be_applied:
+        how = "pl.apply_to_torch(model, fix, *inputs)" if is_pytorch else "pl.autocast(model, fix)"
+        sentences.append(f"The fix needs no rule, but it has to be run with {how}: merely cast, the code fails.")
+    elif fix.regime.as_written and fix.regime.widened_lines:
+        sentences.append(f"The fix computes these lines in FP32: {', '.join(fix.regime.widened_lines)}.")
+    return [*sentences, *about_ceiling(fix.tight)]
 
 
 def about_ceiling(tight: pd.DataFrame) -> list[str]:
     return [
-        f"Other inputs could still overflow {_place(row.op, row.scope)}, whose headroom is {row.headroom:.2g}."
+        f"Other inputs could still overflow {place_of(row.op, row.scope)}, whose headroom is {row.headroom:.2g}."
         for row in tight.head(1).itertuples()
     ]
 
@@ -80,6 +76,8 @@ def after_compare(verdicts: Mapping[Regime, str], options: Mapping[str, Any]) ->
 
 def after_audit(regime: Regime, options: Mapping[str, Any], *, is_pytorch: bool) -> str:
     lines = [f"fix = pl.find_policy(model, *inputs, base={_spelt(regime)}{_carried(options)})"]
+    if regime.as_written and is_pytorch:
+        return with_code("Next, find the lines to compute in FP32:", lines[0])
     lines += ["fixed = pl.apply_to_torch(model, fix, *inputs)" if is_pytorch else "fixed = pl.autocast(model, fix)"]
     return with_code("Next, find the cheapest fix and apply it:", "\n".join(lines))
 
@@ -88,7 +86,7 @@ def about_formats(table: pd.DataFrame, regime: Regime) -> list[str]:
     by_format = table.format.value_counts()
     counts = ", ".join(f"{count_of(count, 'operation')} in {name}" for name, count in by_format.items())
     noted = table[table.note != ""].drop_duplicates(["scope", "note"])
-    notes = [f"{_place(row.op, row.scope)}: {row.note}." for row in noted.itertuples()]
+    notes = [f"{place_of(row.op, row.scope)}: {row.note}." for row in noted.itertuples()]
     return [f"{regime.name} runs {counts or 'no float operation'}.", *notes[:5]]
 
 
@@ -104,7 +102,7 @@ def about_tracking(table: pd.DataFrame, over: str, steps: int, nonfinite_steps: 
         )
         sentences += [
             f"{opening} {verb} {percent(lost.sum() / rows.nonzero.sum())} of the nonzero gradients, "
-            f"most of them in {_named(str(lost.idxmax())) or 'the parameters'}."
+            f"most of them in {named_scope(str(lost.idxmax())) or 'the parameters'}."
             for verb, lost in [("sends to zero", zeros), ("overflows at", overflows)]
             if lost.any()
         ] or [f"{opening} loses none of the gradients that arrived nonzero."] * bool(steps)
@@ -122,6 +120,7 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
             "verdict": row.verdict,
             "worst error": scientific(row.worst_error),
             "relative error": scientific(row.relative_error),
+            "error when really run": "-" if pd.isna(row.real_error) else scientific(row.real_error),
             "non-finite values": f"{row.nonfinite:,}",
         }
 
@@ -131,15 +130,6 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
 def _totals(table: pd.DataFrame) -> pd.DataFrame:
     counts = table.assign(**{fate: (table.nonzero * table[f"{fate}_fraction"]).fillna(0).round() for fate in _FATES})
     return counts.groupby(["format", "loss_scale", "in_force"], sort=False)[["nonzero", *_FATES]].sum()
-
-
-def _place(op: str, scope: str) -> str:
-    return " in ".join(filter(None, [op, _named(scope)]))
-
-
-def _named(scope: str) -> str:
-    """A layer of a list or of a Sequential has only its number."""
-    return f"scope {scope}" if scope.isdigit() else scope
 
 
 def _carried(options: Mapping[str, Any]) -> str:

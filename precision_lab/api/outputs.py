@@ -1,6 +1,7 @@
 """What a regime does to a model's outputs, where, and the cheapest fix."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,14 +12,16 @@ from precision_lab.analysis.outputs import has_nan
 from precision_lab.analysis.verdicts import grade
 from precision_lab.api import findings
 from precision_lab.api.arguments import agreement, for_the_model, identity
+from precision_lab.api.causes import about_cause
 from precision_lab.api.table import Study, Table
 from precision_lab.errors import InputError, warn
 from precision_lab.evaluation import audit as auditing
+from precision_lab.evaluation.causes import LOGIC
+from precision_lab.evaluation.fixes import find_fix
 from precision_lab.evaluation.function_subject import FunctionSubject
 from precision_lab.evaluation.judge import judge
 from precision_lab.evaluation.own_model import Model
 from precision_lab.evaluation.references import Reference
-from precision_lab.evaluation.search import Search
 from precision_lab.evaluation.subjects import Measurement
 from precision_lab.numerics.formats import BF16, FP16, FP32, get_format
 from precision_lab.numerics.presets import RegimeLike, get_regime, regime_for_function, told_apart
@@ -39,6 +42,7 @@ def compare(
     logits: bool | str | None = None,
     reference: Callable[..., Any] | None = None,
     kl_budget: float = KL_BUDGET,
+    headroom: float = HEADROOM,
     fail_on: str | None = None,
     **kwargs: Any,
 ) -> Table:
@@ -51,7 +55,9 @@ def compare(
     `relative_error` is ‖y − y₃₂‖ / ‖y₃₂‖ over all float outputs. KL, in nats, and top-1 flips are over the last
     axis of the output that `logits` names, or else of the output where KL is largest; `logits=False` leaves
     them out. `worst_error` is the worst of each output's relative error, mean KL and share of changed integers.
-    The `verdict` holds that against `kl_budget`. One that is `fail_on` or worse raises `GateTripped`.
+    `real_error` is the same of the witness, which is `fn` really run in 16 bits, or NaN where there is none.
+    The `verdict` holds the worse of them against `kl_budget`, and is `tight` where a value comes within the factor
+    `headroom` of overflow. One that is `fail_on` or worse raises `GateTripped`.
 
     >>> import jax.numpy as jnp
     >>> compare(lambda x: x * 1000, jnp.array([1.0, 100.0]), logits=False)[["regime", "nonfinite"]]
@@ -66,11 +72,13 @@ def compare(
     reference_for = functools.cache(functools.partial(_reference, model, reference, logits, kl_budget))
     first = reference_for(any(regime.as_written for regime in resolved[:1]))
     own = first.distance(first.fp32)
-    rows = [_compared(fp32, first, Measurement(own.error, own.statement, own.figures, first.about_fp32()), kl_budget)]
+    measured = Measurement(own.error, own.statement, own.figures | {"real_error": math.nan}, first.about_fp32())
+    rows = [_compared(fp32, first, measured, kl_budget, headroom)]
+    subject_of = functools.cache(lambda truth: FunctionSubject(truth, kl_budget, headroom, model.invocation))
     for regime in resolved:
         truth = reference_for(regime.as_written)
-        (measured,) = FunctionSubject(truth, kl_budget).measure([regime])
-        rows.append(_compared(regime, truth, measured, kl_budget))
+        (measured,) = subject_of(truth).measure([regime])
+        rows.append(_compared(regime, truth, measured, kl_budget, headroom))
     warn([doubt for row in rows for doubt in row.doubts])
     summary = pd.DataFrame(row.columns for row in rows)
     verdicts, options = verdicts_of({"summary": summary}), {"kl_budget": kl_budget, "logits": logits}
@@ -91,16 +99,17 @@ class _Compared(NamedTuple):
     doubts: Sequence[str]
 
 
-def _compared(regime: Regime, truth: Reference, measured: Measurement, budget: float) -> _Compared:
+def _compared(regime: Regime, truth: Reference, measured: Measurement, budget: float, headroom: float) -> _Compared:
     graded = grade(measured.error, budget)
-    judged = judge(measured, budget)
+    judged = judge(measured, budget, headroom)
     verdict, reasons = judged.name, judged.reasons
-    doubts = [*measured.doubts, *(measured.remarks if measured.is_fp32s_fault else ())]
+    doubts = [*judged.doubts, *(measured.remarks if measured.is_fp32s_fault else ())]
     if regime.name == "fp32":  # FP64 stands in for it where it is in doubt, so it has grounds
         verdict = graded
     elif has_nan(truth.outputs):
         verdict, reasons = "unverified", (doubts := [*doubts, _NAN_IN_FP32])
-    columns = {"regime": regime.name, **measured.figures, "reference": truth.name, "reason": " ".join(doubts)}
+    reason = " ".join(reasons if judged.by_witness or verdict == "tight" else doubts)  # what no figure shows
+    columns = {"regime": regime.name, **measured.figures, "reference": truth.name, "reason": reason}
     finding = findings.verdict_in_words(regime.name, verdict, measured, reasons, budget)
     return _Compared(columns | {"verdict": verdict}, finding, doubts)
 
@@ -108,16 +117,17 @@ def _compared(regime: Regime, truth: Reference, measured: Measurement, budget: f
 def explain(fn: Callable[..., Any], *args: Any, regime: RegimeLike, **kwargs: Any) -> Table:
     """The format of each operation of `fn(*args, **kwargs)` under `regime`, in order. The regime is not run.
 
-    A row holds the `scope`, `roles` and `op`, its `format`, the `reason` for that, and a `note` on
-    constants that the cast destroys. Operations that only move values or hold no floats are left out.
+    A row holds the `scope`, `roles` and `op`, its `format`, the `reason` for that, a `note` on
+    constants that the cast destroys, and its `line`. Operations that only move values or hold no floats are left out.
 
     >>> import jax.numpy as jnp
     >>> explain(lambda x: x + 1e-8, jnp.ones(3), regime="fp16")[["op", "format", "note"]]
         op format                      note
     0  add   fp16  constant 1e-08 becomes 0
     """
-    resolved, model = get_regime(regime), Model.of(fn, args, for_the_model(kwargs))
-    table = explaining.explain(model.fn, *model.args, regime=resolved)
+    resolved, model = regime_for_function(regime), Model.of(fn, args, for_the_model(kwargs))
+    explained, arrays = model.as_written() if resolved.as_written else (model.fn, model.args)
+    table = explaining.explain(explained, *arrays, regime=resolved)
     outcome = Outcome({"summary": table}, pd.DataFrame(), findings.about_formats(table, resolved), identity(fn))
     return Table.of(Study("explain", outcome, [resolved]), **agreement(model))
 
@@ -136,8 +146,9 @@ def audit(
     """The range of every operation of `fn(*args)` under `regime`, and what became of each overflow.
 
     `fn`, `regime`, `logits`, `reference`, `kl_budget` and `fail_on` are as for `compare`.
-    Each row repeats the `verdict`. `.attrs` holds it too, with its `reason`, the peak, and the first fault or
-    the scope where rounding costs most.
+    Each row repeats the `verdict`. `.attrs` holds it too, with its `reason`, the peak, and the `cause`: the
+    operation whose widening removes the fault, with its `first_scope`, `first_line`, `first_phase` and, in a loop,
+    `first_iteration`. Where a witness does worse than the regime, the rows and the cause are of what that ran.
 
     >>> import jax.numpy as jnp
     >>> table = audit(lambda x: x / jnp.sqrt(jnp.mean(x * x)), jnp.array([1.0, 300.0]))
@@ -147,19 +158,19 @@ def audit(
     """
     resolved, gate, model = regime_for_function(regime), _gate(fail_on), Model.of(fn, args, for_the_model(kwargs))
     truth = _sound(_reference(model, reference, logits, kl_budget, resolved.as_written))
-    (found,) = auditing.audit(FunctionSubject(truth, kl_budget), [resolved], kl_budget, headroom)
+    subject = FunctionSubject(truth, kl_budget, headroom, model.invocation)
+    (found,) = auditing.audit(subject, [resolved], kl_budget, headroom, subject.investigate)
     reason = " ".join([*found.reasons, *found.about_fusion])
-    row = {"regime": resolved.name, **found.judgement, "reason": reason}
+    row = {"regime": resolved.name, **found.judgement, "cause_confirmed": found.cause.is_confirmed, "reason": reason}
     row |= {**found.measurement.figures, "reference": truth.name}
     verdict = findings.verdict_in_words(resolved.name, found.verdict, found.measurement, found.reasons, kl_budget)
-    has_a_fix = found.verdict in OVER_BUDGET and not resolved.as_written
-    about_cast = findings.about_plain_cast(found, resolved) if model.bridged else []
+    has_a_fix = found.verdict in OVER_BUDGET and found.cause.kind != LOGIC
     options = {"kl_budget": kl_budget, "headroom": headroom, "logits": logits}
     outcome = Outcome(
         tables={"summary": pd.DataFrame([row]), "operations": found.operations.assign(verdict=found.verdict)},
         display=findings.display(pd.DataFrame([row])),
-        findings=[verdict, *findings.cause(found), *found.about_fusion, *about_cast],
-        next_steps=[findings.after_audit(resolved, options, is_pytorch=bool(model.bridged))] * has_a_fix,
+        findings=[verdict, *about_cause(found), *found.about_fusion],
+        next_steps=[findings.after_audit(resolved, options, is_pytorch=bool(model.bridged))] if has_a_fix else [],
         identity=identity(fn),
         gate_tripped=trips({resolved.name: found.verdict}, gate),
     )
@@ -181,6 +192,8 @@ def find_policy(
 
     That is FP32 by default, but a base such as `int4` leaves them unquantised, in its own compute format.
     The other arguments are as for `audit`. It warns if no set meets the budget, and then returns the best.
+    The fix holds with no role guessed from a name, and passes its witness. Its `widened_lines` are those of the
+    caller's code that it widens. With `base="as_written"` its rules name lines, whose own narrow types they override.
 
     >>> import jax.numpy as jnp
     >>> from precision_lab import scope
@@ -193,19 +206,14 @@ def find_policy(
     """
     resolved = regime_for_function(base)
     to = resolved.wide_format if promote_to is None else get_format(promote_to)
-    if resolved.as_written or to not in (FP32, BF16, FP16):
-        raise InputError("find_policy takes a regime such as fp16 as its base, and promotes to fp32, bf16 or fp16.")
-    truth = _sound(_reference(Model.of(fn, args, for_the_model(kwargs)), reference, logits, kl_budget, False))
-    subject, costs = FunctionSubject(truth, kl_budget), Costs()
+    if to not in ((FP32,) if resolved.as_written else (FP32, BF16, FP16)):
+        raise InputError("find_policy promotes to fp32, bf16 or fp16, and from as_written only to fp32.")
+    model = Model.of(fn, args, for_the_model(kwargs))
+    truth, costs = _sound(_reference(model, reference, logits, kl_budget, resolved.as_written)), Costs()
     truth.call.show(get_regime("fp32"), costs.count)
-    search = Search(subject, resolved, to, kl_budget, costs.price)
-    found = search.fixed(chosen := search.cheapest())
-    (measured,) = subject.measure([found])
-    doubts = [*truth.about_fp32(), *measured.doubts]
-    if not measured.error <= kl_budget:
-        doubts.append(f"No promotion meets the budget of {kl_budget:g}. {measured.statement} at best.")
-    warn([*doubts, *findings.about_ceiling(search.near_the_ceiling(chosen))])
-    return found
+    fix = find_fix(FunctionSubject(truth, kl_budget, module=model.invocation), resolved, to, kl_budget, costs.price)
+    warn([*truth.about_fp32(), *findings.about_fix(fix, kl_budget, is_pytorch=bool(model.bridged))])
+    return fix.regime
 
 
 def _gate(fail_on: str | None) -> str | None:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from precision_lab.analysis.ranges import operations
 from precision_lab.analysis.verdicts import Peak, first_fault, least_room, tightest
+from precision_lab.evaluation.causes import NO_CAUSE, ROUNDING, Cause
 from precision_lab.evaluation.judge import judge
 from precision_lab.evaluation.search import errors_caused, parts_of, parts_to_try, promoted
 from precision_lab.evaluation.subjects import Measure, Measurement, Subject
@@ -22,17 +23,40 @@ from precision_lab.runs.verdicts import OVER_BUDGET
 @dataclasses.dataclass(frozen=True)
 class Audit:
     measurement: Measurement
-    operations: pd.DataFrame
-    judgement: dict[str, Any]  # the `verdict`, the peak, and the first fault or the scope where rounding costs most
+    operations: pd.DataFrame  # of what the witness ran, if the verdict is the witness's
+    verdict: str
     reasons: Sequence[str]
+    doubts: Sequence[str]
+    by_witness: bool
+    peak: Peak | None  # the one that is too near its ceiling, or else the nearest of the narrow ones
+    cause: Cause
     about_fusion: Sequence[str] = ()  # where fused kernels would change the verdict
 
     @property
-    def verdict(self) -> str:
-        return self.judgement["verdict"]
+    def judgement(self) -> dict[str, Any]:
+        """The columns of a summary."""
+        peak = self.peak
+        return {
+            "verdict": self.verdict,
+            "peak": peak.size if peak else math.nan,
+            "peak_scope": peak and peak.scope,
+            "peak_op": peak and peak.op,
+            "headroom": peak.headroom if peak else math.nan,
+            **self.cause.columns(),
+        }
 
 
-def audit(subject: Subject, regimes: Sequence[Regime], budget: float, headroom: float) -> list[Audit]:
+# For a regime that is over the budget: its audit with a confirmed cause, or as it was if there is none.
+Investigate = Callable[[Regime, Audit], Audit]
+
+
+def audit(
+    subject: Subject,
+    regimes: Sequence[Regime],
+    budget: float,
+    headroom: float,
+    investigate: Investigate = lambda regime, found: found,
+) -> list[Audit]:
     audits = _judged(subject, regimes, budget, headroom)
 
     def judge_twins(twins: Sequence[Regime]) -> list[tuple[str, str]]:
@@ -40,15 +64,19 @@ def audit(subject: Subject, regimes: Sequence[Regime], budget: float, headroom: 
             audits.update(_judged(subject, missing, budget, headroom))
         return [(audits[twin].verdict, audits[twin].measurement.statement) for twin in twins]
 
-    faulty = {each: verdict for each in regimes if (verdict := audits[each].verdict) not in ("safe", "unverified")}
+    # The kernels of a witness are those that it really has.
+    predicted = {regime: audits[regime].verdict for regime in regimes if not audits[regime].by_witness}
+    faulty = {regime: verdict for regime, verdict in predicted.items() if verdict not in ("safe", "unverified")}
     sentences = about_fusion(subject, faulty, judge_twins)
 
     def explained(regime: Regime) -> Audit:
-        own = audits[regime]
-        is_unexplained = own.verdict in OVER_BUDGET and not own.judgement["cause"]
-        if is_unexplained and not math.isnan(own.measurement.error):
-            own = dataclasses.replace(own, judgement=own.judgement | _blame_rounding(subject, regime, own.operations))
-        return dataclasses.replace(own, about_fusion=[sentences[regime]]) if regime in sentences else own
+        found = audits[regime]
+        if found.verdict in OVER_BUDGET and not found.cause.is_confirmed:
+            found = investigate(regime, found)
+        is_unexplained = found.verdict in OVER_BUDGET and found.cause is NO_CAUSE and not found.by_witness
+        if is_unexplained and not math.isnan(found.measurement.error):
+            found = dataclasses.replace(found, cause=_blame_rounding(subject, regime, found))
+        return dataclasses.replace(found, about_fusion=[sentences[regime]]) if regime in sentences else found
 
     return list(map(explained, regimes))
 
@@ -82,26 +110,15 @@ def _judged(subject: Subject, regimes: Sequence[Regime], budget: float, headroom
 
 
 def _judge(measured: Measurement, table: pd.DataFrame, budget: float, headroom: float) -> Audit:
-    verdict = judge(dataclasses.replace(measured, peak=least_room(table)), budget, headroom)
-    first, shown = first_fault(measured.error, table), tightest(table)
+    nearest = min(filter(None, [least_room(table), measured.peak]), key=lambda peak: peak.headroom, default=None)
+    verdict = judge(dataclasses.replace(measured, peak=nearest), budget, headroom)
+    overflow, shown = first_fault(measured.error, table), tightest(table)
     peak = verdict.peak or (None if shown is None else Peak.of(shown))
-    judgement = {
-        "verdict": verdict.name,
-        "peak": peak.size if peak else math.nan,
-        "peak_scope": peak and peak.scope,
-        "peak_op": peak and peak.op,
-        "headroom": peak.headroom if peak else math.nan,
-        "first_scope": None if first is None else first.scope,
-        "first_op": None if first is None else first.op,
-        "cause": None if first is None else first.overflow,
-        "kl_if_promoted": math.nan,
-    }
-    if constant := measured.constant:
-        judgement |= {"first_scope": constant.site.scope, "first_op": constant.primitive, "cause": "constant"}
-    return Audit(measured, table, judgement, verdict.reasons)
+    cause = measured.cause or (NO_CAUSE if overflow is None or verdict.by_witness else Cause.seen(overflow))
+    return Audit(measured, table, verdict.name, verdict.reasons, verdict.doubts, verdict.by_witness, peak, cause)
 
 
-def _blame_rounding(subject: Subject, regime: Regime, table: pd.DataFrame) -> dict[str, Any]:
+def _blame_rounding(subject: Subject, regime: Regime, found: Audit) -> Cause:
     """The part that helps most when it alone is in FP32, the subject's own casts there included."""
     survey, measure = subject.survey(regime), subject.trials(regime)
     narrow, sites = [*filter(regime.narrows, survey.sites), *survey.written], [*survey.sites, *survey.written]
@@ -110,15 +127,16 @@ def _blame_rounding(subject: Subject, regime: Regime, table: pd.DataFrame) -> di
         members = parts_of(list(filter(part.matches, narrow)), sites)
         part, left = _most_helpful(regime, members, measure) if len(members) > 1 else (part, left)
     if part is None:
-        return {}
+        return NO_CAUSE
     scopes = [site.scope for site in sites if isinstance(part, Rule) and part.matches(site)]
-    inside = table.op[table.scope.isin(scopes) & table.matters]
-    return {
-        "first_scope": part if isinstance(part, str) else part.selector if subject.is_staged else scopes[0],
-        "first_op": inside.iloc[0] if len(inside) else "convert_element_type",
-        "cause": "rounding",
-        "kl_if_promoted": left,
-    }
+    inside = found.operations.op[found.operations.scope.isin(scopes) & found.operations.matters]
+    return Cause(
+        ROUNDING,
+        scope=part if isinstance(part, str) else part.selector if subject.is_staged else scopes[0],
+        op=inside.iloc[0] if len(inside) else "convert_element_type",
+        left=left,
+        is_confirmed=left <= found.measurement.error / 2,
+    )
 
 
 def _most_helpful(regime: Regime, parts: Sequence[Rule], measure: Measure) -> tuple[Rule | str | None, float]:

@@ -11,8 +11,10 @@ import numpy as np
 
 from precision_lab.analysis.outputs import STATE, Outputs
 from precision_lab.errors import InputError
+from precision_lab.evaluation.padding import Padding
 from precision_lab.numerics.dtypes import cast, is_float, is_prng_key
 from precision_lab.numerics.regime import Regime
+from precision_lab.numerics.sites import ROLES
 from precision_lab.transforms.autocast import as_output, call_stored, walker_for, with_float64_for
 from precision_lab.transforms.modules import named_leaves, with_scoped_modules
 from precision_lab.transforms.probes import Probe, Trace
@@ -30,8 +32,12 @@ class Call:
     rebuild: Callable[[Sequence[Any]], Any]
     as_written: bool
     execute: Piecewise = dataclasses.field(default_factory=Piecewise)
-    in_dtype: Callable[[Any], "Call"] | None = None  # for a function that is bound to the dtypes it was exported in
     ignores_casts: bool = False  # its own to narrow types, under any regime
+    padding: Padding = Padding()  # noqa: RUF009 (frozen)
+    guesses: tuple[str, ...] = ROLES  # the roles that a name may give
+    # Interceptors of its own: those that change how an operation is computed, and those that change what it reads.
+    beneath: Callable[[Regime], Sequence[Interceptor]] = lambda regime: ()
+    around: Sequence[Interceptor] = ()
 
     @classmethod
     def of(
@@ -51,8 +57,6 @@ class Call:
 
     def cast_to(self, dtype: Any) -> "Call":
         """The same function, as written, on float arguments of that dtype."""
-        if self.in_dtype:
-            return self.in_dtype(dtype)
 
         def quietly(*args: Any) -> Any:  # the caller did not make this call, and is not to be warned about it
             with warnings.catch_warnings(action="ignore"):
@@ -60,11 +64,15 @@ class Call:
 
         return dataclasses.replace(self, fn=quietly, arrays=[cast(x, dtype) for x in self.arrays], as_written=True)
 
+    def rounded_to(self, dtype: Any) -> "Call":
+        """The same function, on float arguments that have been through that dtype."""
+        return dataclasses.replace(self, arrays=[cast(cast(x, dtype), x.dtype) for x in self.arrays])
+
     def outputs(self, regime: Regime, *interceptors: Interceptor | None) -> Outputs:
         results, state = self._run(regime, lambda arrays: self._evaluate(regime, arrays, interceptors))
         if not (outputs := {**named(results), **{STATE + name: _on_host(y) for name, y in state.items()}}):
             raise InputError("The function returns nothing to compare.")
-        return outputs
+        return self.padding.left_out(outputs)
 
     def trace(self, regime: Regime, *interceptors: Interceptor) -> Trace:
         probe = Probe(regime)
@@ -75,20 +83,21 @@ class Call:
 
         return probe.trace(self._run(regime, probed))
 
-    def show(self, regime: Regime, intercept: Interceptor) -> None:
-        """Takes `intercept` through the function. Nothing is computed."""
+    def show(self, regime: Regime, *interceptors: Interceptor) -> None:
+        """Takes `interceptors` through the function. Nothing is computed."""
         with with_float64_for(regime):
-            jax.eval_shape(lambda arrays: self._evaluate(regime, arrays, [intercept]), self.arrays)
+            jax.eval_shape(lambda arrays: self._evaluate(regime, arrays, interceptors), self.arrays)
 
     def _run(self, regime: Regime, program: Callable[..., Any]) -> Any:
         with with_float64_for(regime):
             return self.execute(program, self.arrays)
 
     def _evaluate(self, regime: Regime, arrays: Sequence[Any], interceptors: Sequence[Interceptor | None]) -> Any:
-        walker = dataclasses.replace(walker_for(regime), as_written=self.as_written, undoes_casts=True)
-        walker = walker.through(uncast(regime) if self.ignores_casts else None)
+        options: dict[str, Any] = {"as_written": self.as_written, "undoes_casts": True, "guesses": self.guesses}
+        own = [uncast(regime) if self.ignores_casts else None, *self.beneath(regime)]
+        walker = dataclasses.replace(walker_for(regime), **options).through(*own, *interceptors, *self.around)
         with np.errstate(over="ignore"):  # JAX casts constants in NumPy, and an overflow is the audit's to report
-            results = call_stored(walker.through(*interceptors), regime, self.fn, self.rebuild(arrays), {})
+            results = call_stored(walker, regime, self.fn, self.rebuild(arrays), {})
         return as_output(results, regime)
 
 

@@ -1,34 +1,73 @@
 """A caller's function with its arguments, as a `Subject`."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
+import pandas as pd
+
+from precision_lab.analysis.budgets import HEADROOM
+from precision_lab.analysis.outputs import Outputs
+from precision_lab.analysis.ranges import operations
 from precision_lab.analysis.ranking import nan_as_worst
+from precision_lab.analysis.verdicts import Peak, least_room
+from precision_lab.errors import InputError
+from precision_lab.evaluation.audit import Audit
 from precision_lab.evaluation.calls import Call
-from precision_lab.evaluation.references import Reference, RegimeRun, describe
-from precision_lab.evaluation.subjects import Measure, Measurement
-from precision_lab.numerics.presets import fp32_like, fused_twin, get_regime
+from precision_lab.evaluation.causes import ARGUMENTS, Cause, Experiments
+from precision_lab.evaluation.guesses import Guesses
+from precision_lab.evaluation.references import Reference, RegimeRun
+from precision_lab.evaluation.subjects import Measure, Measurement, Testimony, Unaided
+from precision_lab.evaluation.witnesses import (
+    Crash,
+    NarrowTracing,
+    Witness,
+    function_witness,
+    module_witness,
+    narrow_tracing,
+)
+from precision_lab.numerics.formats import FP32
+from precision_lab.numerics.presets import fp32_like, get_regime, plain_cast
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import split_layer
+from precision_lab.transforms.originals import Originals
 from precision_lab.transforms.probes import Trace
-from precision_lab.transforms.survey import Survey, spell
-from precision_lab.transforms.twins import likeness, merely_cast, uncast
+from precision_lab.transforms.survey import Survey
+from precision_lab.transforms.twins import uncast
 from precision_lab.transforms.walker import Interceptor
+
+if TYPE_CHECKING:
+    from precision_lab.models.pytorch.invocation import Invocation
 
 
 class FunctionSubject:
-    """Each regime that it is asked about is a compilation."""
+    """Each regime that it is asked about is a compilation. `module` is the PyTorch call that it was exported from."""
 
     is_staged = False
     layer_of = staticmethod(split_layer)  # a function has nothing but its scopes' names
 
-    def __init__(self, truth: Reference, budget: float) -> None:
-        self._truth, self._call, self._budget = truth, truth.call, budget
+    def __init__(
+        self,
+        truth: Reference,
+        budget: float,
+        headroom: float = HEADROOM,
+        module: "Invocation | None" = None,
+        call: Call | None = None,
+    ) -> None:
+        self._truth, self._budget, self._headroom, self._module = truth, budget, headroom, module
+        self.call = call or truth.call
         self._errors = self._measurer(lambda regime: None)
+        self._trace = functools.cache(self.call.trace)
+        self._fp32_trace = functools.cache(lambda fp32: self.call.trace(fp32, uncast(fp32)))
+        self._narrow_tracing = functools.cache(functools.partial(narrow_tracing, self.call))
+        self._originals = functools.cache(self._read_originals)
+        self._witness = functools.cache(self._call_witness)
 
     def survey(self, regime: Regime) -> Survey:
-        self._call.show(regime, survey := Survey(regime))
-        regime.check_rules(survey.sites)
+        self.call.show(regime, survey := Survey(regime))
+        survey.check_rules()
         return survey
 
     def measure(self, regimes: Sequence[Regime]) -> list[Measurement]:
@@ -45,80 +84,149 @@ class FunctionSubject:
         return self._measurer(lifting_own_casts)
 
     def ranges(self, regimes: Sequence[Regime]) -> list[Trace]:
-        return [self._call.trace(regime) for regime in regimes]
+        return list(map(self._trace, regimes))
 
     def fp32_ranges(self, regime: Regime) -> Trace:
-        return self._call.trace(fp32 := fp32_like(regime), uncast(fp32))
+        return self._fp32_trace(fp32_like(regime))
+
+    def operations(self, regime: Regime) -> pd.DataFrame:
+        return operations(self.fp32_ranges(regime), self._trace(regime))
+
+    def unaided(self, base: Regime) -> "FunctionSubject":
+        """With all withdrawn that would be doubted of a fix for `base`."""
+        return self._of(self._guesses(self.survey(base), is_witnessed=bool(self._module)).withdrawn_from(self.call))
+
+    def real_error(self, regime: Regime) -> float | None:
+        """That of its witness, if it has one. It is infinite where that crashes, or an output is not finite."""
+        if isinstance(witness := self._witness(regime), Crash):
+            return math.inf
+        return nan_as_worst(self._error_of(witness.outputs)) if witness else None
+
+    def investigate(self, regime: Regime, found: Audit) -> Audit:
+        """With the cause that experiments confirm, if any: in the regime, or in what a worse witness really ran."""
+        if not found.by_witness:
+            return dataclasses.replace(found, cause=self._cause(regime, found.measurement.error) or found.cause)
+        as_written = get_regime("fp32")
+        replica = self._replica(regime)
+        if not replica or (error := self._error_of(replica.call.outputs(as_written))) <= self._budget:
+            return found
+        cause = replica._cause(as_written, error, self._originals()) or self._blame_arguments(regime, error)
+        if cause and self._module and cause.table is not None:
+            cause = dataclasses.replace(cause, buffer=self._module.buffer_holding(cause.table))
+        return dataclasses.replace(found, cause=cause or found.cause, operations=replica.operations(as_written))
+
+    def _cause(self, regime: Regime, error: float, originals: Originals | None = None) -> Cause | None:
+        return Experiments(self.call, regime, self.operations(regime), self._error_of, originals).cause(error)
+
+    def _replica(self, regime: Regime) -> "FunctionSubject | None":
+        witness = self._witness(regime)
+        try:
+            return self._of(witness.replica()) if isinstance(witness, Witness) and witness.replica else None
+        except InputError:  # in that dtype it does not export
+            return None
+
+    def _of(self, call: Call) -> "FunctionSubject":
+        return FunctionSubject(self._truth, self._budget, self._headroom, self._module, call)
+
+    def _error_of(self, outputs: Outputs) -> float:
+        return self._truth.distance(outputs).error
 
     def _measurer(self, intercept_for: Callable[[Regime], Interceptor | None]) -> Measure:
         @functools.cache
         def error(regime: Regime) -> float:
-            return nan_as_worst(self._truth.distance(self._call.outputs(regime, intercept_for(regime))).error)
+            return nan_as_worst(self._error_of(self.call.outputs(regime, intercept_for(regime))))
 
         return lambda regimes: list(map(error, regimes))
 
     def _measure(self, regime: Regime) -> Measurement:
-        found, remarks = self._truth.run(regime), self._truth.about_fp32()
-        figures = found.distance.figures
-        measurement = functools.partial(Measurement, found.distance.error, found.distance.statement, figures)
-        if found.distance.error <= self._budget:
-            if changed := figures["integers_changed"]:
-                remarks.append(f"{changed:,} of {figures['integers']:,} integer outputs change.")
-            doubts = found.doubts + (self._about_mere_casts(regime, found) or self._about_cast_module(regime, found))
-            return measurement(doubts, remarks, bool(changed))
+        found, remarks = self._truth.run(regime), [*self._truth.about_fp32(), *self.call.padding.remarks()]
+        distance, witness = found.distance, self._testimony(regime, found)
+        figures = distance.figures | {"real_error": witness.error if witness else math.nan}
+        doubts = list(found.doubts)
+        if self._module and isinstance(crash := self._witness(regime), Crash):
+            doubts.append(f"It could not be run {crash.how}. {crash.message}")
+        measured = Measurement(distance.error, distance.statement, figures, doubts, remarks, witness=witness)
+        if distance.error <= self._budget:
+            return self._cross_examined(measured, found) if not witness or witness.error <= self._budget else measured
         if self._truth.reading.distance(self._truth.fp32, found.outputs).error <= self._budget:
-            return measurement(found.doubts, remarks, is_fp32s_fault=True)
-        if found.constant and not any(describe(found.constant) in doubt for doubt in found.doubts):
-            remarks.append(describe(found.constant))
-        return measurement(found.doubts, remarks + self._about_upcasts(regime), constant=found.constant)
+            return dataclasses.replace(measured, is_fp32s_fault=True)
+        if witness and witness.error <= self._budget and plain_cast(regime):
+            remarks.append(
+                f"As written, {witness.how}, it is within the budget, with an error of {witness.error:.3g}. A regime "
+                'cannot see where code widens for itself; regime="as_written" on 16-bit arguments does.'
+            )
+        return dataclasses.replace(measured, cause=found.cause)
 
-    def _about_mere_casts(self, regime: Regime, found: RegimeRun) -> list[str]:
-        """A regime keeps totals and constants in FP32. Code that is merely cast to 16 bits need not."""
-        cast = self._merely_cast(regime)
-        constants = [op for op in cast[1].narrow_constants if regime.narrows(op.site)] if cast else []
-        if not (wide := [*found.survey.wide_sums, *constants]):
-            return []
-        by_hand = self._truth.distance(self._call.outputs(regime, merely_cast(regime, set(map(likeness, constants)))))
-        if by_hand.error <= max(self._budget, 2 * found.distance.error):
-            return []
-        what = " and ".join(["sums"] * bool(found.survey.wide_sums) + ["arithmetic on constants"] * bool(constants))
-        return [
-            f"It holds only because {regime.name} keeps {what} in FP32: {spell(wide)}. {by_hand.statement} if they "
-            "take the dtype of the data, as JAX's do. Give them dtype=float32, and keep that scope in FP32 with a rule."
-        ]
+    def _cross_examined(self, measured: Measurement, found: RegimeRun) -> Measurement:
+        """For a run that is within the budget: whether it is so without guesses, and how near it is to overflow."""
+        regime, subject, unaided = found.survey.regime, self, None
+        changed = found.distance.figures["integers_changed"]
+        if guesses := self._guesses(found.survey, is_witnessed=bool(measured.witness)):
+            subject = self._of(guesses.withdrawn_from(self.call))
+            distance = self._truth.distance(subject.call.outputs(regime))
+            needed = guesses if distance.error <= self._budget else self._most_needed(guesses)
+            unaided = Unaided(distance.error, distance.statement, *needed.in_words(is_pytorch=bool(self._module)))
+            changed = changed or distance.figures["integers_changed"]
+        remarks = list(measured.remarks)
+        if changed:
+            remarks.append(f"{changed:,} of {found.distance.figures['integers']:,} integer outputs change.")
+        peak = subject._least_room(regime) if _can_overflow(found.survey) else None
+        return dataclasses.replace(
+            measured, remarks=remarks, changes_decisions=bool(changed), unaided=unaided, peak=peak
+        )
 
-    def _about_cast_module(self, regime: Regime, found: RegimeRun) -> list[str]:
-        """A 16-bit preset is taken for `module.half()`, in which a norm that is written by hand is not in FP32."""
-        is_preset = fused_twin(regime) or (regime.fused and not regime.rules and not regime.recipes)
-        if not (self._call.in_dtype and is_preset) or not (cast := self._merely_cast(regime)):
-            return []
-        really = self._truth.distance(cast[0].outputs(get_regime("fp32")))
-        if really.error <= max(self._budget, 2 * found.distance.error):
-            return []
-        return [
-            f"It holds only because {regime.name} keeps norms, losses and positions in FP32, as apply_to_torch would. "
-            f'{really.statement} if the module is cast to {regime.policy.compute_dtype}. Audit that with "as_written".'
-        ]
+    def _guesses(self, survey: Survey, *, is_witnessed: bool) -> Guesses:
+        return Guesses.of(survey, self._narrow(survey.regime), is_witnessed=is_witnessed)
 
-    def _about_upcasts(self, regime: Regime) -> list[str]:
-        """In a function that is traced in FP32, a cast to FP32 leaves no mark."""
-        cast = self._merely_cast(regime)
-        if not cast or not cast[1].has_upcasts:
-            return []
-        if not self._truth.distance(cast[0].outputs(get_regime("fp32"))).error <= self._budget:
-            return []
-        return [
-            f"As written, on {regime.policy.compute_dtype} arguments, it is within the budget: it computes parts in "
-            'FP32 itself, which a regime cannot see. Keep their scopes in FP32 with a rule, or use regime="as_written".'
-        ]
+    def _most_needed(self, guesses: Guesses) -> Guesses:
+        """The first kind without which it fails, if one is enough."""
+        kinds = guesses.apart()
+        for kind in kinds if len(kinds) > 1 else ():
+            if not self._error_of(kind.withdrawn_from(self.call).outputs(guesses.regime)) <= self._budget:
+                return kind
+        return guesses
 
-    def _merely_cast(self, regime: Regime) -> tuple[Call, Survey] | None:
-        """The function on arguments of the regime's compute format, if that has 16 bits and they are taken."""
-        if regime.policy.compute_dtype.itemsize != 2:
+    def _least_room(self, regime: Regime) -> Peak | None:
+        """FP32's ranges show what could overflow. Only the regime's own show which overflows are harmless."""
+        wide = self.fp32_ranges(regime)
+        peak = least_room(operations(wide, wide.under(regime)))
+        return least_room(self.operations(regime)) if peak and peak.headroom < self._headroom else peak
+
+    def _testimony(self, regime: Regime, found: RegimeRun) -> Testimony | None:
+        if regime.as_written and not self._module:  # that was the real run
+            return Testimony(found.distance.error, found.distance.statement, "as written")
+        if not isinstance(witness := self._witness(regime), Witness):
             return None
-        try:
-            call, survey = self._call.cast_to(regime.policy.compute_dtype), Survey(get_regime("fp32"))
-            call.show(survey.regime, survey)
-        except (TypeError, ValueError, AssertionError, NotImplementedError):  # it refuses them, as an FFT does
+        distance = self._truth.distance(witness.outputs)
+        says_nothing = not witness.is_narrow and distance.error <= self._budget
+        return None if says_nothing else Testimony(distance.error, distance.statement, witness.how)
+
+    def _call_witness(self, regime: Regime) -> Witness | Crash | None:
+        if self._module:
+            return module_witness(regime, self._module, self.call)
+        if not plain_cast(regime):
             return None
-        return call, survey
+        return function_witness(regime, self.survey(regime), self._narrow(regime), self._originals)
+
+    def _narrow(self, regime: Regime) -> NarrowTracing | None:
+        is_narrow = regime.compute_format.bits == 16 and not self._module
+        return self._narrow_tracing(regime.compute_format) if is_narrow else None
+
+    def _read_originals(self) -> Originals:
+        self._truth.call.show(get_regime("fp32"), originals := Originals())
+        return originals
+
+    def _blame_arguments(self, regime: Regime, error: float) -> Cause | None:
+        """If the FP32 function, on weights and inputs that were rounded, is most of the way to `error`."""
+        if not (fmt := plain_cast(regime)):
+            return None
+        alone = self._error_of(self.call.rounded_to(fmt.dtype).outputs(get_regime("fp32")))
+        return Cause(ARGUMENTS, is_confirmed=True) if math.isnan(alone) or alone > error / 2 else None
+
+
+def _can_overflow(survey: Survey) -> bool:
+    """Whether any of it may run in a format with less range than FP32."""
+    regime = survey.regime
+    has_short_range = any(fmt.exponent_bits < FP32.exponent_bits for fmt in regime.formats)
+    encodings = [each for recipe in regime.recipes for each in (recipe.weights, recipe.activations) if each]
+    return has_short_range or any(each.cast_to for each in encodings) or bool(survey.written)

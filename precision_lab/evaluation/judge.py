@@ -30,7 +30,7 @@ def judge(measured: Measurement, budget: float, headroom: float = HEADROOM) -> V
     if measured.is_fp32s_fault:
         return Verdict("unverified", [*measured.remarks, *measured.doubts], measured.doubts)
     if witness and SEVERITY[really] > SEVERITY[predicted]:
-        contrast = f"The regime alone gives an error of {measured.error:.3g}, but {witness.how} it does worse."
+        contrast = f"The regime alone gives an error of {measured.error:.3g}, but it does worse {witness.how}."
         reasons = [contrast, _over(witness.statement, witness.error, budget), *measured.remarks, *measured.doubts]
         return Verdict(really, reasons, measured.doubts, by_witness=True)
     if predicted in OVER_BUDGET:  # a fault that was seen stays a fault, whatever else is in doubt

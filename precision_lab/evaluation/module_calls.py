@@ -67,7 +67,6 @@ class Bridged:
     def of(cls, invocation: "Invocation") -> "Bridged":
         twin = invocation.copied(np.float32)
         fn, call = _exported(twin)
-        call = dataclasses.replace(call, in_dtype=functools.cache(functools.partial(_as_written, invocation)))
         distance, agrees = _held_against(named(twin.outputs()), call, AGREEMENT)
         if not agrees:
             raise InputError(
@@ -79,7 +78,7 @@ class Bridged:
 
     def as_written(self) -> Call:
         """In the dtypes that the module and its inputs have."""
-        return _as_written(self.invocation, None) if self.invocation.narrow_dtypes else self.call
+        return as_written_call(self.invocation.copied()) if self.invocation.narrow_dtypes else self.call
 
     def as_loss(self) -> tuple[Callable[..., Any], Any, Sequence[Any]]:
         """The loss, the parameters that are trained, and its other arguments. Its gradients are PyTorch's."""
@@ -114,8 +113,8 @@ def _exported(invocation: "Invocation", *, as_written: bool = False) -> tuple["M
     return fn, Call.of(fn.on_arrays, [fn.params, *fn.arrays], as_written=as_written)
 
 
-def _as_written(invocation: "Invocation", dtype: Any) -> Call:
-    return _exported(invocation.copied(dtype), as_written=True)[1]
+def as_written_call(invocation: "Invocation") -> Call:
+    return _exported(invocation, as_written=True)[1]
 
 
 def _held_against(expected: Outputs, call: Call, tolerance: float) -> tuple[Distance, bool]:

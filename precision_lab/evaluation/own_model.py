@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from precision_lab.errors import InputError
 from precision_lab.evaluation.calls import Call
 from precision_lab.evaluation.module_calls import Bridged, invocation_of
+from precision_lab.evaluation.padding import Padding
 from precision_lab.models.pytorch import is_module, is_tensor
 from precision_lab.transforms.modules import keywords_last
+
+if TYPE_CHECKING:
+    from precision_lab.models.pytorch.invocation import Invocation
 
 
 @dataclass(frozen=True)
@@ -18,27 +22,41 @@ class Model:
     fn: Callable[..., Any]
     args: Sequence[Any]
     given: tuple[Sequence[Any], Mapping[str, Any]]  # the arguments and keywords as they came, for a twin to take
+    padding: Padding
     bridged: Bridged | None = None
 
     @classmethod
     def of(cls, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Model":
+        given, padding = (args, kwargs), Padding.of(fn, args, kwargs)
         if invocation := invocation_of(fn, args, kwargs):
             bridged = Bridged.of(invocation)
-            return cls(bridged.fn.on_arrays, (bridged.fn.params, *bridged.fn.arrays), (args, kwargs), bridged)
+            return cls(bridged.fn.on_arrays, (bridged.fn.params, *bridged.fn.arrays), given, padding, bridged)
         if any(is_tensor(leaf) or is_module(leaf) for leaf in jax.tree.leaves((args, kwargs))):
             raise InputError(
                 "A function that is written in PyTorch takes its module first, as in compare(fn, module, *tensors). "
                 "One that is written in JAX takes arrays, such as tensor.numpy()."
             )
-        return cls(*keywords_last(fn, args, kwargs), (args, kwargs))
+        return cls(*keywords_last(fn, args, kwargs), given, padding)
+
+    @property
+    def invocation(self) -> "Invocation | None":
+        return self.bridged.invocation if self.bridged else None
 
     def calls(self, twin: Callable[..., Any] | None, *, as_written: bool) -> tuple[Call, Call | None]:
         """Its own, and that of its FP32 twin. A PyTorch module in 16 bits has one without being given any."""
         other = None if twin is None else Model.of(twin, *self.given)._call(stateful=False)
-        if not self.bridged or not as_written:
-            return self._call(as_written=as_written, stateful=twin is None), other
+        if self.bridged and as_written and self.bridged.invocation.narrow_dtypes:
+            call, other = self.bridged.as_written(), other or replace(self.bridged.call, ignores_casts=True)
+        else:
+            call = replace(self._call(stateful=twin is None), as_written=as_written)
+        return replace(call, padding=self.padding), other and replace(other, padding=self.padding)
+
+    def as_written(self) -> tuple[Callable[..., Any], Sequence[Any]]:
+        """`fn` and `args`, but a PyTorch module in the dtypes that it has."""
+        if not self.bridged:
+            return self.fn, self.args
         call = self.bridged.as_written()
-        return call, other or (None if call is self.bridged.call else replace(self.bridged.call, ignores_casts=True))
+        return call.fn, call.rebuild(call.arrays)
 
     def as_loss(self) -> tuple[Callable[..., Any], Any, Sequence[Any]]:
         """The function, the parameters that are trained, and its other arguments."""

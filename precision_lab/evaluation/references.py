@@ -4,18 +4,24 @@ import functools
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from precision_lab.analysis.outputs import Distance, Outputs, Reading, check_alike, has_nan, vanishing
+from precision_lab.analysis.ranges import BACKWARD, FORWARD
+from precision_lab.analysis.ranking import nan_as_worst
 from precision_lab.evaluation.calls import Call
+from precision_lab.evaluation.causes import LOGIC, NARROWED, Cause
+from precision_lab.numerics.dtypes import is_float
+from precision_lab.numerics.masks import fill_of
 from precision_lab.numerics.presets import get_regime
 from precision_lab.numerics.regime import Regime
-from precision_lab.numerics.sites import Site
+from precision_lab.transforms.originals import Originals
 from precision_lab.transforms.primitives import CONSTANT
 from precision_lab.transforms.survey import Survey, spell
 from precision_lab.transforms.twins import DIRECTIONS, absorbing_masks, nudged, uncast
 from precision_lab.transforms.walker import Operation
 
 _WAY_OUT = "Pass reference=, the same function in FP32."
-_UNSEEN = Operation(Site(), CONSTANT, [], [])  # JAX folds a scalar's casts, and leaves no trace of them
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class RegimeRun:
     distance: Distance
     survey: Survey
     doubts: list[str]  # each a reason for which a small distance proves nothing
-    constant: Operation | None  # a narrowed constant, table or draw that is shown to be at fault
+    cause: Cause | None  # a fault that no widening could show, as it is there before anything is rounded
 
 
 class Reference:
@@ -34,7 +40,7 @@ class Reference:
     """
 
     def __init__(self, call: Call, twin: Call | None, logits: bool | str | None, budget: float) -> None:
-        self.call, self._has_twin, self._budget = call, twin is not None, budget
+        self.call, self._twin, self._budget = call, twin, budget
         self._nudged = functools.cache(self._run_nudged)
         fp32, fp64 = get_regime("fp32"), get_regime("fp64")
         self._survey = Survey(fp32)
@@ -47,7 +53,7 @@ class Reference:
             self.fp32 = exact = self._nudged(0, self._numbers)
         else:
             exact = call.outputs(fp64, uncast(fp64), absorbing_masks)
-        self.reading = Reading(logits, self._survey.fills, vanishing(self.fp32, exact))
+        self.reading = Reading(logits, self._survey.fills | _added_masks(call), vanishing(self.fp32, exact))
         self.floor = self.reading.distance(exact, self.fp32)
         is_at_fault = not self.floor.error <= budget / 10 and not has_nan(exact)
         self.name, self.outputs = ("fp64", exact) if is_at_fault else ("fp32", self.fp32)
@@ -58,19 +64,21 @@ class Reference:
     def run(self, regime: Regime) -> RegimeRun:
         survey = Survey(regime)
         outputs = self.call.outputs(regime, survey)
-        regime.check_rules(survey.sites)
+        survey.check_rules()
         distance = self.distance(outputs)
         doubts = survey.about_uncovered() + survey.about_loss_scale() * survey.has_gradient
-        if self._has_twin:  # what is left once the function's casts are ignored was lost before tracing
+        if self._twin:  # what is left once the function's casts are ignored was there before tracing
             inherited = self.distance(self._uncast).error
             is_to_blame = math.isnan(inherited) or self._budget < inherited > distance.error / 2
-            constant = (self._suspect(self._uncast) or _UNSEEN) if is_to_blame else None
-            return RegimeRun(outputs, distance, survey, doubts, constant)
+            cause = self._why_they_differ(self._twin, inherited) if is_to_blame else None
+            return RegimeRun(outputs, distance, survey, doubts, cause)
         if survey.opaque:
             doubts.append(f"The reference cannot widen {spell(survey.opaque)}, and shares its error. {_WAY_OUT}")
         if constant := self._suspect(outputs):
             doubts.append(describe(constant) + f" {_WAY_OUT}" * (not constant.equation))
-        return RegimeRun(outputs, distance, survey, doubts, constant if has_nan(self._uncast) else None)
+        return RegimeRun(
+            outputs, distance, survey, doubts, _blamed(constant) if constant and has_nan(self._uncast) else None
+        )
 
     def about_fp32(self) -> list[str]:
         if self.name == "fp32":
@@ -79,6 +87,21 @@ class Reference:
             f"FP32 itself is far from FP64, so distances are from FP64. {self.floor.statement} in FP32. "
             "Look for a cancellation, or for a result that any rounding upsets."
         ]
+
+    def _why_they_differ(self, twin: Call, gap: float) -> Cause:
+        """A constant is to blame if the twin's, put in its place, closes most of the gap."""
+        fp32 = get_regime("fp32")
+        twin.show(fp32, originals := Originals())
+        left = self.distance(self.call.outputs(fp32, uncast(fp32), originals.restoring())).error
+        if originals.restored and (math.isfinite(left) if math.isnan(gap) else left <= gap / 2):
+            return _blamed(originals.restored[0][0], left)
+        # A draw has no counterpart in the twin, and a table may be made in another way there.
+        if suspect := self._suspect(self._uncast):
+            trials = [self._nudged(direction, self._numbers) for direction in range(len(DIRECTIONS))]
+            reach = max(nan_as_worst(self.reading.distance(self._uncast, moved).error) for moved in trials)
+            if math.isnan(gap) or reach > gap / 4:
+                return _blamed(suspect)
+        return Cause(LOGIC, left=gap, is_confirmed=True)
 
     def _suspect(self, outputs: Outputs) -> Operation | None:
         """The narrowed value whose rounding could put `outputs` over the budget, and twice as far off as they seem."""
@@ -116,9 +139,17 @@ class Reference:
         return self.call.outputs(fp32, uncast(fp32), nudged(DIRECTIONS[direction], numbers))
 
 
+def _blamed(reader: Operation, left: float = math.nan) -> Cause:
+    op = reader.primitive if reader.primitive == "bitcast_convert_type" else CONSTANT
+    phase = BACKWARD if reader.is_backward else FORWARD
+    return Cause(NARROWED, reader.site.scope, op, reader.line or None, phase, left=left, is_confirmed=True)
+
+
+def _added_masks(call: Call) -> set[float]:
+    return set(filter(None, (fill_of(np.asarray(x)) for x in call.arrays if is_float(x))))
+
+
 def describe(constant: Operation) -> str:
-    if constant is _UNSEEN:
-        return "Even without its casts the function differs from `reference`, so a constant lost digits before tracing."
     aval, place = constant.results[0], f" in {constant.site.scope}" if constant.site.scope else ""
     what = "A random draw" if constant.equation else "A table" if aval.shape else "A constant"
     lost = f"{what}{place} was rounded to {aval.dtype} before tracing, and the outputs hang on the digits that it lost."

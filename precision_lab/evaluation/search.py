@@ -27,6 +27,19 @@ def parts_to_try(subject: Subject, narrow: Sequence[Site], sites: Sequence[Site]
     return parts_of(narrow, sites, functools.cache(subject.layer_of) if across_layers else None)
 
 
+def lines_to_try(written: Sequence[Site]) -> list[Rule]:
+    """A rule for each line that has narrow types of its own, or for each scope that has no line of the caller's."""
+    scopes: dict[str, set[str]] = {}
+    for site in written:
+        scopes.setdefault(site.line, set()).add(site.scope)
+
+    def rule(line: str) -> Rule:
+        scope, *others = scopes[line]
+        return Rule(line=line, scope=None if others else glob.escape(scope) or None, format=FP32)
+
+    return [*map(rule, filter(None, scopes)), *parts_of([site for site in written if not site.line], written)]
+
+
 def parts_of(
     narrow: Sequence[Site], sites: Sequence[Site], layer_of: Callable[[str], InLayer] | None = None
 ) -> list[Rule]:
@@ -75,22 +88,33 @@ def errors_caused(regime: Regime, parts: Sequence[Rule], measure: Measure) -> di
 
 
 class Search:
-    """For the parts of `base` that meet `budget` once they are promoted `to` a format, at the least `price`."""
+    """For the parts of `base` that meet `budget` once they are promoted `to` a format, at the least `price`.
+
+    `measure` takes the place of the subject's own errors.
+    """
 
     def __init__(
-        self, subject: Subject, base: Regime, to: Format, budget: float, price: Callable[[Rule], float]
+        self,
+        subject: Subject,
+        base: Regime,
+        to: Format,
+        budget: float,
+        price: Callable[[Rule], float],
+        measure: Measure | None = None,
     ) -> None:
         self.subject, self.base, self.to, self.budget, self.price = subject, base, to, budget, price
-        self.sites = list(subject.survey(base).sites)
-        self.parts = parts_to_try(subject, list(filter(base.narrows, self.sites)), self.sites)
+        self._measure, survey = measure or subject.errors, subject.survey(base)
+        self.sites = list(survey.written if base.as_written else survey.sites)
+        narrow = list(filter(base.narrows, self.sites))
+        self.parts = lines_to_try(self.sites) if base.as_written else parts_to_try(subject, narrow, self.sites)
         self._ranges = functools.cache(lambda: subject.fp32_ranges(base))
 
     @functools.cached_property
     def caused(self) -> dict[Rule, float]:
-        return errors_caused(self.base, self.parts, self.subject.errors)
+        return errors_caused(self.base, self.parts, self._measure)
 
     def error(self, parts: Iterable[Rule]) -> float:
-        return self.subject.errors([promoted(self.base, parts, self.to)])[0]
+        return self._measure([promoted(self.base, parts, self.to)])[0]
 
     def fixed(self, parts: Iterable[Rule]) -> Regime:
         return promoted(self.base, parts, self.to).model_copy(update={"name": f"{self.base.name}_fixed"})
@@ -116,7 +140,7 @@ class Search:
         caused = self.caused
         order = sorted(caused, key=lambda part: -caused[part] / self.price(part))
         # What gains no digits, as FP16 does not from BF16, can only gain range.
-        coarse = [site for site in self.sites if is_coarser(self.base, site, self.to)]
+        coarse = [site for site in self.sites if self.base.as_written or is_coarser(self.base, site, self.to)]
         order = [part for part in order if caused[part] >= BROKEN_KL or any(map(part.matches, coarse))]
         tried: list[list[Rule]] = [[]]
         for count in range(1, len(order) + 1):

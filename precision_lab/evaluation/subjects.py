@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from precision_lab.analysis.verdicts import Peak
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import InLayer
 from precision_lab.transforms.probes import Trace
 from precision_lab.transforms.survey import Survey
-from precision_lab.transforms.walker import Operation
+
+if TYPE_CHECKING:
+    from precision_lab.evaluation.causes import Cause
 
 # For each regime, its error, such as the mean KL from FP32; infinite where any output is not finite.
 Measure = Callable[[Sequence[Regime]], list[float]]
@@ -53,7 +55,9 @@ class Measurement:
     remarks: Sequence[str] = ()
     changes_decisions: bool = False  # an integer output differs
     is_fp32s_fault: bool = False  # the error is large, and FP32 makes the same
-    constant: Operation | None = None  # one that was narrowed before tracing, and is shown to be at fault
+    cause: "Cause | None" = (
+        None  # one that the reference has shown, such as a constant that was narrowed before tracing
+    )
     sample: Sample | None = None
     peak: Peak | None = None  # of the operation with the least headroom
     unaided: Unaided | None = None

@@ -15,6 +15,17 @@ def is_limit(x: Any) -> Any:
     return ((x <= LIMIT_BELOW) & (x >= -FP32.max)) | (x == FP32.max)
 
 
+def is_odd_limit(x: float) -> bool:
+    """Whether `x` is as low as a limit with a margin, without being `finfo.min` or half of it."""
+    return bool(x < 0 and is_limit(x)) and -x not in (FP32.max, FP32.max / 2, BF16.max, BF16.max / 2)
+
+
+def fill_of(x: np.ndarray) -> float | None:
+    """The one value beside zero in an array that is made to be added as a mask."""
+    lowest = float(x.min(initial=0))
+    return lowest if lowest <= MASK_BELOW and ((x == 0) | (x == lowest)).all() and (x == 0).any() else None
+
+
 def moved_limits(fmt: Format, wide: Any, xp: Any) -> Any:
     """`wide`, an array of the library `xp`, with the limits of the narrow `fmt` in place of FP32's."""
     if fmt.exponent_bits < FP32.exponent_bits:

@@ -36,7 +36,7 @@ class Costs:
 
     def count(self, handler: Handler, op: Operation, operands: Sequence[Value]) -> Sequence[Any]:
         """An interceptor. A loop's body counts once."""
-        if treatment(op, operands) is Treatment.CHOSEN and op.kind is not Kind.STORE:
+        if treatment(op, operands) in (Treatment.CHOSEN, Treatment.AS_WRITTEN) and op.kind is not Kind.STORE:
             self.values[op.site] += sum(result.size for result in op.results if is_float(result))
             if op.kind is Kind.MATMUL:
                 self.flops[op.site] += 2 * op.results[0].size * _terms(op)

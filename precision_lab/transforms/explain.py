@@ -15,7 +15,7 @@ from precision_lab.transforms.primitives import Kind
 from precision_lab.transforms.survey import Survey
 from precision_lab.transforms.walker import Handler, Operation, Value, split_arrays
 
-_COLUMNS = ["scope", "roles", "op", "format", "reason", "note"]
+_COLUMNS = ["scope", "roles", "op", "format", "reason", "note", "line"]
 
 
 def explain(fn: Callable[..., Any], *args: Any, regime: RegimeLike) -> pd.DataFrame:
@@ -27,7 +27,7 @@ def explain(fn: Callable[..., Any], *args: Any, regime: RegimeLike) -> pd.DataFr
 
     def record(handler: Handler, op: Operation, operands: Sequence[Value]) -> Sequence[Any]:
         if decision := _decision(resolved, op, operands):
-            rows.append([op.site.scope, " ".join(op.site.roles), op.primitive, *decision])
+            rows.append([op.site.scope, " ".join(op.site.roles), op.primitive, *decision, op.line])
         return handler(op, operands)
 
     with with_float64_for(resolved):

@@ -12,7 +12,7 @@ import numpy as np
 
 from precision_lab.numerics.dtypes import is_float, is_inexact
 from precision_lab.numerics.extremes import extremes, reduce_jointly
-from precision_lab.numerics.formats import Format
+from precision_lab.numerics.formats import FP32, Format
 from precision_lab.numerics.quantizer import Quantizer
 from precision_lab.numerics.recipes import Recipe
 from precision_lab.numerics.regime import Regime
@@ -55,6 +55,9 @@ class Node:
     escapes: bool = False  # something that the probe cannot see reads it
     enclosure: str = ""
     notes: tuple[str, ...] = ()
+    line: str = ""
+    is_backward: bool = False
+    follows: str = ""  # the first operation of the same expression, of which it may be part of the derivative
 
     @property
     def unscaled(self) -> list[tuple[Format, tuple[int, ...]]]:
@@ -70,7 +73,7 @@ class Node:
     def under(self, regime: Regime) -> "Node":
         """This operation, with all that `regime` does to it."""
         if not self.is_chosen:
-            return self
+            return replace(self, format=FP32) if self.format and regime.overrides_casts(self.site) else self
         kind, fmt = kind_of(self.primitive), format_at(regime, self.site, is_fused=self.is_fused)
         if kind is Kind.MOVE and not regime.narrows(self.site):  # a KV cache that holds what it is given
             return replace(self, format=None, recipe=None)
@@ -132,6 +135,7 @@ class Probe(Watcher):
         self._bodies: list[dict[int, Any]] = []  # those being traced: for each node, if its operands are finite
         self._from_loops: dict[tuple[int, ...], np.ndarray] = {}  # by the nodes of a body
         self._fresh: set[int] = set()
+        self._expressions: dict[int, Operation] = {}
 
     def __call__(self, handler: Handler, op: Operation, operands: Sequence[Value]) -> Sequence[Any]:
         results = handler(op, operands)
@@ -159,6 +163,9 @@ class Probe(Watcher):
                 is_constant=are_constant(operands),
                 enclosure=op.enclosure,
                 notes=tuple(destroyed_constants(fmt, self._regime, op, operands)) if fmt else (),
+                line=op.line,
+                is_backward=op.is_backward,
+                follows=self._follows(op),
             ).under(self._regime)
             self._nodes_of[op] = (self._add(node, _reading_of(results[0]), read),)
             if node.recipe and fmt:
@@ -220,13 +227,19 @@ class Probe(Watcher):
                 counts, start = _losses(part, x, None if is_weight else is_real), 2 + 3 * is_weight
                 self._readings[index] = jnp.asarray(self._readings[index]).at[start : start + 3].set(counts)
 
+    def _follows(self, op: Operation) -> str:
+        first = self._expressions.setdefault(op.expression, op) if op.expression else op
+        return "" if first is op else first.primitive
+
     def _makers(self, value: Value) -> tuple[int, ...]:
         return tuple(i for producer in value.producers for i in self._nodes_of.get(producer, ()))
 
     def _input(self, value: Value, reader: Operation) -> tuple[int, ...]:
         if id(value) not in self._nodes_of:
             self._inputs.append(value)
-            node = Node(reader.site, INPUT, is_constant=value.origin is Origin.CONSTANT, enclosure=reader.enclosure)
+            where: dict[str, Any] = {"line": reader.line, "is_backward": reader.is_backward}
+            is_constant = value.origin is Origin.CONSTANT
+            node = Node(reader.site, INPUT, is_constant=is_constant, enclosure=reader.enclosure, **where)
             reading = _reading_of(value.array) if value.literal is None else _spelt(value.literal)
             self._nodes_of[id(value)] = (self._add(node, reading),)
         return self._nodes_of[id(value)]

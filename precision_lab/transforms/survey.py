@@ -4,15 +4,27 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from precision_lab.numerics.dtypes import is_float, is_inexact, is_narrow_float, is_wide_float
+import numpy as np
+
+from precision_lab.numerics.dtypes import is_float, is_inexact, is_narrow_float
 from precision_lab.numerics.formats import FP32
-from precision_lab.numerics.masks import MASK_BELOW
+from precision_lab.numerics.masks import MASK_BELOW, fill_of, is_odd_limit
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import Site, fold_layers
 from precision_lab.transforms.casting import Treatment, treatment
+from precision_lab.transforms.originals import is_known
 from precision_lab.transforms.primitives import Kind
 from precision_lab.transforms.twins import is_narrowed, is_wide_sum
-from precision_lab.transforms.walker import Handler, Operation, Value, are_constant
+from precision_lab.transforms.walker import (
+    Handler,
+    Operation,
+    Value,
+    are_constant,
+    is_in_library_function,
+    is_in_stock_norm,
+)
+
+_FILLING = ("select_n", "add", "sub", "max", "min", "pad", "concatenate", "scatter", "dynamic_update_slice")
 
 
 @dataclass
@@ -28,7 +40,10 @@ class Survey:
     wide_sums: list[Operation] = field(default_factory=list)
     narrow_constants: list[Operation] = field(default_factory=list)  # arithmetic on them, in the function's own types
     fills: set[float] = field(default_factory=set)  # literals with which a mask may be filled
-    has_upcasts: bool = False  # of narrow data, in the function's own words
+    odd_limits: set[float] = field(default_factory=set)  # the caller's own literals that pass for a limit with a margin
+    stock_norms: set[Site] = field(default_factory=set)
+    has_product: bool = False
+    has_narrow_product: bool = False  # in the function's own types
     has_kernels: bool = False
     has_gradient: bool = False
     already_wide: dict[Site, None] = field(default_factory=dict)  # as constants are, and what a name keeps in FP32
@@ -46,7 +61,11 @@ class Survey:
             self._note_uncovered(op, operands)
         self.narrowed += [op] * is_narrowed(op, operands)
         self.wide_sums += [op] * is_wide_sum(self.regime, op, operands)
-        self.fills.update(value.literal for value in operands if abs(value.literal or 0) >= -MASK_BELOW)  # type: ignore[misc]
+        self._note_masks(op, operands)
+        if op.equation and "norm" in op.site.roles and is_in_stock_norm(op.equation):
+            self.stock_norms.add(op.site)
+        if op.kind is Kind.MATMUL:
+            self.has_product, self.has_narrow_product = True, self.has_narrow_product or how is Treatment.AS_WRITTEN
         self.has_kernels |= op.is_fused
         self.has_gradient |= op.is_backward
         return handler(op, operands)
@@ -57,9 +76,19 @@ class Survey:
 
     def _note_written(self, op: Operation, operands: Sequence[Value]) -> None:
         self.written[op.site] = None
-        is_constant = are_constant(operands)
-        self.narrow_constants += [op] * (is_constant and not op.kind.only_moves)
-        self.has_upcasts |= not is_constant and op.primitive == "convert_element_type" and is_wide_float(op.results[0])
+        self.narrow_constants += [op] * (are_constant(operands) and not op.kind.only_moves)
+
+    def _note_masks(self, op: Operation, operands: Sequence[Value]) -> None:
+        """A fill is put in place of values or added to them. What multiplies or divides data is none."""
+        is_filling = op.primitive in _FILLING or (op.primitive == "mul" and are_constant(operands))
+        for value in operands:
+            if value.literal is not None and is_filling and abs(value.literal) >= -MASK_BELOW:
+                self.fills.add(value.literal)
+            elif value.literal is None and is_known(value) and is_float(value.array) and op.kind is not Kind.MATMUL:
+                self.fills.update(filter(None, [fill_of(np.asarray(value.array))]))
+            is_typed = op.equation and op.line and not op.kind.only_moves and not is_in_library_function(op.equation)
+            if value.literal is not None and is_odd_limit(value.literal) and is_typed:
+                self.odd_limits.add(value.literal)
 
     def _note_uncovered(self, op: Operation, operands: Sequence[Value]) -> None:
         self.sites[op.site] = None

@@ -12,7 +12,7 @@ import numpy as np
 
 from precision_lab.numerics.dtypes import cast, is_narrow_float, is_wide_float
 from precision_lab.numerics.formats import FP32, NATIVE
-from precision_lab.numerics.masks import MASK_BELOW
+from precision_lab.numerics.masks import LIMIT_BELOW, MASK_BELOW
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms.casting import Treatment, evaluate, evaluate_uncast, to_format, treatment
 from precision_lab.transforms.primitives import CONSTANT, Kind, Origin
@@ -68,13 +68,10 @@ def likeness(op: Operation) -> Hashable:
     return op.site.scope, op.primitive, op.results[0].shape if op.results else ()
 
 
-def merely_cast(regime: Regime, narrow_constants: Container[Hashable]) -> Interceptor:
-    """As JAX runs code on 16-bit arrays: `sum` rounds its total, running or scattered sums round each step, and
-    so does arithmetic on constants that take the dtype of the data. Those are given by their `likeness`."""
+def rounding_sums(regime: Regime) -> Interceptor:
+    """As JAX runs code on 16-bit arrays: `sum` rounds its total, and running or scattered sums round each step."""
 
     def intercept(handler: Handler, op: Operation, operands: Sequence[Value]) -> Sequence[Any]:
-        if likeness(op) in narrow_constants and treatment(op, operands) is Treatment.CONSTANT:
-            operands = [replace(value, origin=Origin.DATA) for value in operands]
         if not is_wide_sum(regime, op, operands):
             return handler(op, operands)
         fmt = regime.decide(op.site)[0]
@@ -83,6 +80,29 @@ def merely_cast(regime: Regime, narrow_constants: Container[Hashable]) -> Interc
         return evaluate(regime.model_copy(update={"accumulator": fmt}), op, operands)
 
     return intercept
+
+
+def narrowing_constants(likenesses: Container[Hashable]) -> Interceptor:
+    """Treats as data the arithmetic on constants that, on 16-bit arrays, takes the dtype of the data."""
+
+    def intercept(handler: Handler, op: Operation, operands: Sequence[Value]) -> Sequence[Any]:
+        if likeness(op) in likenesses and treatment(op, operands) is Treatment.CONSTANT:
+            operands = [replace(value, origin=Origin.DATA) for value in operands]
+        return handler(op, operands)
+
+    return intercept
+
+
+def unmoved(literals: Container[float]) -> Interceptor:
+    """Has these huge negative `literals` rounded like any number, by putting a slightly smaller one in their place."""
+    stand_in = 0.99 * LIMIT_BELOW
+
+    def ordinary(value: Value) -> Value:
+        if value.literal not in literals:
+            return value
+        return replace(value, array=np.full(np.shape(value.array), stand_in, value.array.dtype), literal=stand_in)
+
+    return lambda handler, op, operands: handler(op, list(map(ordinary, operands)))
 
 
 def _nudge(x: jax.Array, direction: int) -> jax.Array:

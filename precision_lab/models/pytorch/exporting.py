@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -55,7 +56,7 @@ def export(
         with refusing_absent_devices(), torch.random.fork_rng(devices=[]):
             program = torch.export.export(flat, tuple(tensors), strict=False)
             keep_regions(program)
-            program = program.run_decompositions(_decompositions())
+            program = program.run_decompositions(dict(_decompositions()))
     except InputError:
         raise
     except Exception as error:
@@ -79,6 +80,7 @@ def copy_of(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Ten
         ) from error
 
 
+@functools.cache
 def _decompositions() -> dict[Any, Any]:
     """Export's own, and for the operations that it would leave as they are, those of PyTorch's compiler."""
     table = {

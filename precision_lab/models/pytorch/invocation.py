@@ -74,6 +74,10 @@ class Invocation:
         call = functools.partial(_with_dtypes_replaced, replaced, wanted, self.call) if replaced else self.call
         return Invocation(call, twin.module.to(wanted), args, kwargs)
 
+    def buffer_holding(self, values: np.ndarray) -> str | None:
+        buffers = self.module.named_buffers()
+        return next((name for name, x in buffers if np.array_equal(to_numpy(x), values)), None)
+
     def under_autocast(self, dtype: Any) -> "Invocation":
         """In FP32, inside `torch.autocast` with that dtype."""
         twin = self.copied(np.float32)
