@@ -75,7 +75,10 @@ def function_witness(
         call = dataclasses.replace(call, beneath=lambda regime: [uncast(fp32, is_declared_wide), restoring])
         how += ", with the roles that it declares in FP32"
     is_narrow = narrow.survey.has_narrow_product or not narrow.survey.has_product
-    return Witness(how, call.outputs(fp32), lambda: call, is_narrow)
+    try:
+        return Witness(how, call.outputs(fp32), lambda: call, is_narrow)
+    except NotImplementedError:  # the device has no such kernel in that dtype, as for a Cholesky factorisation
+        return None
 
 
 class Crash(NamedTuple):

@@ -165,7 +165,7 @@ class Widening(Watcher):
             is_carried = self._is_in_loop and op.loop and not value.producers and value.literal is None
             if len(made) == 1 and made[0].trace == current_trace():
                 found.append(made[0].excess)
-            elif made or (is_carried and not value.is_weight):  # nothing but the value itself crosses a loop's edge
+            elif made or is_carried:  # nothing but the value itself crosses a loop's edge
                 found.append(self._excess_of([value.array]))
         return _any(list(filter(None, found)))
 

@@ -12,12 +12,19 @@ from precision_lab.errors import InputError
 from precision_lab.models.pytorch.graph import fill, run
 from precision_lab.models.pytorch.invocation import Invocation
 from precision_lab.models.pytorch.tensors import leaves_of, to_numpy
+from precision_lab.numerics.dtypes import is_float
+from precision_lab.numerics.formats import BF16, FP16
 
 
 class ModuleFunction:
-    """`fn(params, *args, **kwargs)`: the module's call, for the shapes and options that it was exported with."""
+    """`fn(params, *args, **kwargs)`: the module's call, for the shapes and options that it was exported with.
+
+    On 16-bit floats it is the module after `.to()` that dtype, so that it follows its arguments as JAX code does.
+    """
 
     def __init__(self, invocation: Invocation) -> None:
+        self._cast_to = functools.cache(lambda dtype: ModuleFunction(invocation.cast(dtype)))
+        self._is_wide = not invocation.narrow_dtypes
         self._graph = graph = invocation.exported()
         self._example = leaves_of((invocation.args, invocation.kwargs))
         self._paths = [path for path, leaf in self._example.items() if isinstance(leaf, torch.Tensor)]
@@ -44,12 +51,16 @@ class ModuleFunction:
                     f"The module was exported with {_spelt(path)} of shape {spec.shape}, not {np.shape(x)}. "
                     "Call from_torch for each shape, or use jax.vmap."
                 )
+        dtypes = {x.dtype for x in map(jax.numpy.asarray, [*params.values(), *arrays]) if is_float(x)}
+        if self._is_wide and dtypes in ({BF16.dtype}, {FP16.dtype}):
+            return self._cast_to(dtypes.pop()).on_arrays(params, *arrays)
         values = jax.tree.map(jax.numpy.asarray, {**params, **dict(zip(self._graph.inputs, arrays, strict=True))})
         return fill(self._graph.outputs, run(self._graph.nodes, self._buffers | values))
 
 
 def _to_jax(tensor: torch.Tensor) -> jax.Array:
-    return jax.device_put(to_numpy(tensor))
+    with jax.ensure_compile_time_eval():  # a cast module is exported while JAX traces
+        return jax.device_put(to_numpy(tensor))
 
 
 def _is_same_option(given: Any, example: Any) -> bool:

@@ -16,13 +16,38 @@ def refusing_absent_devices() -> Iterator[None]:
 
 
 def keep_regions(program: torch.export.ExportedProgram) -> None:
-    """Detaches what is computed without gradients. Autocast on the CPU needs nothing, as it is decomposed to casts."""
+    """Detaches what is computed without gradients. Autocast on the CPU is decomposed to casts."""
     for part in program.graph_module.modules():
         for node in part.graph.nodes:
             if node.target is torch.ops.higher_order.wrap_with_autocast and node.args[0] != "cpu" and node.args[2]:
                 raise RuntimeError(f"Disabling autocast for {node.args[0]}")  # in the words of that warning
             if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
                 _detach_results(part.get_submodule(node.args[1].target))
+    for node in list(program.graph.nodes):
+        if node.target is torch.ops.higher_order.wrap_with_autocast and node.args[2]:
+            _open_up(program, node)
+
+
+def _open_up(program: torch.export.ExportedProgram, region: torch.fx.Node) -> None:
+    """Puts an autocast region's nodes in its place. Decomposed as one call, they would lose their modules and lines."""
+    outer, graph = program.graph_module, program.graph
+    *settings, attribute = region.args[:5]
+    inner = outer.get_submodule(attribute.target)
+    copies = dict(zip(inner.graph.find_nodes(op="placeholder"), region.args[5:], strict=True))
+    with graph.inserting_before(region):
+        mode = graph.call_function(torch.amp.autocast_mode._enter_autocast, tuple(settings))
+        results = graph.graph_copy(inner.graph, copies)
+        graph.call_function(torch.amp.autocast_mode._exit_autocast, (mode,))
+    for node in inner.graph.find_nodes(op="get_attr"):  # regions within it
+        copies[node].target = f"{attribute.target}_{node.target}"
+        outer.add_module(copies[node].target, inner.get_submodule(node.target))
+    for item in list(region.users):
+        item.replace_all_uses_with(result := results[item.args[1]])
+        program.graph_signature.replace_all_uses(item.name, result.name)
+        graph.erase_node(item)
+    graph.erase_node(region)
+    graph.erase_node(attribute)
+    outer.recompile()
 
 
 def _detach_results(region: torch.fx.GraphModule) -> None:
