@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from precision_lab import __version__
+from precision_lab.data.omissions import describe_omissions
 from precision_lab.devices.compiler import Backend
 from precision_lab.errors import DiskFault
 from precision_lab.numerics.regime import Regime
+from precision_lab.report.differences import TEXTS
 from precision_lab.report.page import render_or_excuse
 from precision_lab.runs.results import Run
 from precision_lab.runs.store import RunFolder
@@ -30,7 +32,8 @@ def conditions(regimes: Sequence[Regime], backend: Backend, other_packages: Sequ
 
 
 def store(outcome: Outcome, folder: RunFolder, **fields: Any) -> None:
-    findings = [*outcome.findings, *outcome.next_steps, *outcome.notes]
+    omissions = [sentence for key in TEXTS for sentence in describe_omissions(outcome.identity.get(key) or {})]
+    findings = [*outcome.findings, *omissions, *outcome.next_steps, *outcome.notes]
     try:
         folder.finish(
             outcome.tables,

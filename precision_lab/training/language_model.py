@@ -77,6 +77,13 @@ def language_problem(
     batches = [examples(held_out, group, len(groups[0])) for group in groups]
     scanned = ScannedModel(model, backend)
 
+    draw_numbers = shuffled((np.arange(len(train)), None))
+
+    def draw(seed: int, position: int, size: int) -> Examples:
+        """Padded only now, or one long conversation would set the size of every other in memory."""
+        numbers, _ = draw_numbers(seed, position, size)
+        return examples([train[number] for number in numbers], range(size), size)
+
     def evaluate(run: RunInRegime, params: Weights, state: Any) -> dict[str, float]:
         losses = jax.device_get([run(scanned.objective, params, state, *batch)[0] for batch in batches])
         tokens = [count_targets(targets) for _, targets in batches]
@@ -89,7 +96,7 @@ def language_problem(
         sites=scanned.sites,
         evaluate=evaluate,
         count=count_targets,
-        draw=shuffled(examples(train, range(len(train)), len(train))),
+        draw=draw,
         identity=identity,
         export=export,
         stacks=scanned.stacks,

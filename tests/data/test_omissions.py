@@ -9,6 +9,7 @@ from precision_lab.data.folders import list_files
 from precision_lab.data.omissions import describe_omissions
 from precision_lab.data.prompts import cut_prompts
 from precision_lab.data.texts import open_text, read_documents
+from precision_lab.report.exchange import run_as_json, run_as_markdown
 from precision_lab.studies.inputs import Reading, open_inputs
 from precision_lab.studies.keys import TextSpec
 from tests.data.conversations import TAGGED, TOOLS, A, U, call, save_rows, save_tokenizer, turns, untagged
@@ -199,3 +200,13 @@ def test_reasoning_that_a_template_drops_from_earlier_turns_is_counted(read):
 def test_a_system_prompt_that_no_template_reads_is_counted(read):
     rows = [{"system": "Be brief.", "prompt": "Q: ", "completion": "yes"}, {"prompt": "Q: ", "completion": "no"}]
     assert read(None, rows).identity["text"]["rows_without_system"] == 1
+
+
+@pytest.mark.heavy
+def test_every_form_of_output_says_what_was_left_out(tiny, cli, tmp_path, quick_compilation):
+    fill(tmp_path / "data", "README.md", "a.txt")
+    printed = cli("run", "exp=kl_vs_fp32", f"model={tiny}", "regimes=fp32", "text=data")[1]
+    (run,) = pl.load_results("results")
+    page = (run.path / "report.html").read_text("utf-8")
+    for output in printed, page, run_as_markdown(run), run_as_json(run), str(run.answer), run._repr_html_():
+        assert "as read already: README.md." in " ".join(output.split())

@@ -4,6 +4,7 @@ import pydantic
 from pydantic import Field, PlainSerializer, PlainValidator
 
 from precision_lab.analysis.budgets import LOSS_TOLERANCE
+from precision_lab.data.sizes import TRAINING_WINDOW_TOKENS
 from precision_lab.errors import InputError
 from precision_lab.records import Count, Lowered
 from precision_lab.studies.keys import Distinct, ListOf, Location, RegimesConfig, SpreadConfig, TextKeys, check_heads
@@ -49,13 +50,13 @@ class TrainingConfig(TextKeys, Hyperparameters, RegimesConfig, SpreadConfig):
         True, description="Either way the tables hold no text; an exported model has a tokenizer"
     )
     eval_tokens: Count = Field(8192, description="A tenth of the windows is held out, up to about this many tokens")
-    seq_len: Annotated[Count, Field(ge=2)] = Field(64, description="Tokens in a window")
     text: Location = Field(
         "bundled:pydoc", description="A text, CSV, TSV, JSON or Parquet file, or a folder; by default Python's manual"
     )
 
 
 class Config(TrainingConfig):
+    seq_len: Annotated[Count, Field(ge=2)] = Field(TRAINING_WINDOW_TOKENS, description="Tokens in a window")
     heads: Count = Field(2, description="Attention heads")
     layers: Count = Field(2, description="Transformer blocks")
     width: Count = Field(64, description="The size of the residual stream; the MLP has three times that")
