@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import pkgutil
+import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -133,7 +134,8 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
         key, equals, value = word.partition("=")
         key = key.lower()
         if not equals or not key or key.startswith("-"):
-            raise InputError(f"Expected key=value, not {word!r}. A list or path with spaces needs quotes.")
+            shown = re.sub(r"(://|=).*", r"\1…", word, flags=re.DOTALL)  # the rest may be a password or a key
+            raise InputError(f"Expected key=value, not {shown!r}. A list or path with spaces needs quotes.")
         if key in overrides:
             raise InputError(f"{key} is given twice. For one run with each value, use sweep.{key}=[a,b].")
         is_yaml = value == "null" or (value.startswith(("[", "{")) and not Path(value[:255]).exists())
