@@ -16,6 +16,7 @@ import numpy as np
 
 from precision_lab.numerics.conversion import IEEE, Conversion
 from precision_lab.numerics.dtypes import cast, is_float, is_inexact, is_narrow_float, is_wide_float
+from precision_lab.numerics.explicit_axes import split_like, unsplit
 from precision_lab.numerics.formats import BY_NAME, FP16, FP32, NATIVE, TF32, Format, wider
 from precision_lab.numerics.masks import is_limit, with_limits_of
 from precision_lab.numerics.regime import Regime
@@ -86,6 +87,8 @@ def evaluate_uncast(regime: Regime, op: Operation, operands: Sequence[Value]) ->
         return _evaluate(regime, op, operands)
     if op.primitive == "convert_element_type" and is_float(op.results[0]):
         return [jax.lax.convert_element_type(operands[0].array, fmt.dtype)]
+    if op.primitive == "reshard":  # its operand may still be of another mesh, on which no cast can be made here
+        return [cast(x, fmt.dtype) for x in op.bind([operands[0].array])]
     return _in_format(fmt, regime, op, operands)
 
 
@@ -173,7 +176,7 @@ def _in_format(fmt: Format, regime: Regime, op: Operation, operands: Sequence[Va
     if op.kind is Kind.OPAQUE:
         return list(map(convert, op.bind(op.as_traced(arrays))))
     if op.kind is Kind.SUM and accumulator and op.primitive == "reduce_sum":
-        return [accumulator.sum(cast(arrays[0], wide), op.params["axes"])]
+        return [split_like(accumulator.sum(unsplit(cast(arrays[0], wide)), op.params["axes"]), op.results[0])]
     if op.kind is Kind.SUM:
         return _sum(op, list(map(convert, arrays)) if is_narrow else [cast(x, wide) for x in arrays])
     if op.primitive == "reduce_max" and fmt.bits <= 32 and arrays[0].size:

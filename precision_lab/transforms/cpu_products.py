@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from precision_lab.devices.instructions import lacks_bf16_products
 from precision_lab.numerics.dtypes import is_float
+from precision_lab.numerics.explicit_axes import has_explicit_axes
 from precision_lab.transforms.walker import FLOAT32, Operation, Value
 
 
@@ -23,7 +24,7 @@ def quick_product(bind: Callable[..., jax.Array], numbers: Any, a: jax.Array, b:
     dtype, wide, (summed, batches) = a.dtype, jnp.promote_types(a.dtype, FLOAT32), numbers
     if lacks_bf16_products():
         a, b = a.astype(wide), b.astype(wide)
-    if batches[0] or not all(map(_is_a_matrix, (a, b), summed)):
+    if batches[0] or has_explicit_axes(a, b) or not all(map(_is_a_matrix, (a, b), summed)):
         return bind(a, b, wide).astype(dtype)
     shape = [n for x, axes in zip((a, b), summed, strict=True) for axis, n in enumerate(x.shape) if axis not in axes]
     (a, i), (b, j) = map(_as_matrix, (a, b), summed)

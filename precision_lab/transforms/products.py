@@ -10,6 +10,7 @@ import numpy as np
 from precision_lab.devices.products import NATIVE_FP8
 from precision_lab.errors import warn
 from precision_lab.numerics.dtypes import cast
+from precision_lab.numerics.explicit_axes import split_like, unsplit
 from precision_lab.numerics.formats import FP64
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms import cpu_forms, tiles
@@ -40,10 +41,12 @@ def multiply(op: Operation, regime: Regime, accumulator: Accumulator | None, a: 
         return tiles.tiled_product(functools.partial(_dot, regime, accumulator), bool(accumulator), a, b, *group_sizes)
     if accumulator and group_sizes:
         return accumulator.ragged_dot(a, b, *group_sizes, numbers=op.params["ragged_dot_dimension_numbers"])
-    if op.primitive == "dot_general":
-        return _dot(regime, accumulator, a, b, op.params["dimension_numbers"], bind)
+    if accumulator and op.primitive == "dot_general":
+        return split_like(accumulator.dot(unsplit(a), unsplit(b), op.params["dimension_numbers"]), op.results[0])
     if accumulator:
-        return accumulator.convolve(a, b, op.params)
+        return split_like(accumulator.convolve(unsplit(a), unsplit(b), op.params), op.results[0])
+    if op.primitive == "dot_general":
+        return _dot(regime, None, a, b, op.params["dimension_numbers"], bind)
     if regime.accumulator == FP64:
         exact, wide = functools.partial(bind, dtype=FP64.dtype), (cast(a, FP64.dtype), cast(b, FP64.dtype))
         is_convolution = op.primitive == "conv_general_dilated"

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from precision_lab.numerics.dtypes import is_float
+from precision_lab.numerics.explicit_axes import unsplit
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import Site
 from precision_lab.transforms.casting import encoded_operands
@@ -85,5 +86,7 @@ def tap_cotangents(regime: Regime, role: str, send: Send) -> Interceptor:
 def _to_host(x: jax.Array, receive: Callable[[np.ndarray], None]) -> None:
     """Float64 goes as pairs of words: the thread that calls back may have it switched off, and would round it."""
     dtype, shape = x.dtype, x.shape
-    words = x.ravel().view(jnp.uint32) if dtype.itemsize == 8 else x
-    jax.debug.callback(lambda words: receive(np.array(words).view(dtype).reshape(shape)), words, ordered=True)
+    words = unsplit(x).ravel().view(jnp.uint32) if dtype.itemsize == 8 else x
+    # JAX orders effects only on one device. On a mesh, the passes of a loop still follow one another.
+    is_alone = jax.typeof(x).sharding.mesh.size <= 1
+    jax.debug.callback(lambda words: receive(np.array(words).view(dtype).reshape(shape)), words, ordered=is_alone)
