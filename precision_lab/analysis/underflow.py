@@ -147,14 +147,21 @@ def usable_scales(spectra: Spectra, formats: Sequence[Format], max_lost: float) 
 def realised_row(counts: np.ndarray, sums: np.ndarray, *, is_finite: bool) -> dict[str, Any]:
     """Figures that set a regime's gradient y against FP32's x, both scaled. They add up over arrays.
 
-    `counts` are of the nonzero x and of each of `OUTCOMES`, and `sums` are of x², y², xy and (y − x)².
+    `counts` are of the nonzero x and of each of `OUTCOMES`, and `sums` are of x², y², xy and (y − x)²,
+    and then of the unscaled |x|, everywhere and where y is zero.
     """
-    exact_square, square, product, error_square = sums.tolist()
+    exact_square, square, product, error_square, magnitude, lost_magnitude = sums.tolist()
     if error_square < exact_square / 4:  # a cosine near 1 would drown in the rounding of the sum of xy
         product = (exact_square + square - error_square) / 2
     row = dict(zip(("nonzero", *OUTCOMES), counts.tolist(), strict=True))
     sums_by_name = {"exact_square": exact_square, "square": square, "product": product, "error_square": error_square}
-    return row | sums_by_name | {"nonfinite": not is_finite}
+    return row | sums_by_name | {"magnitude": magnitude, "lost_magnitude": lost_magnitude, "nonfinite": not is_finite}
+
+
+def lost_shares(counts: pd.DataFrame) -> pd.Series:
+    """By kind and scope, the share of FP32's summed |gradient| that lies where a real pass has zeros."""
+    sums = counts.groupby(["kind", "scope"], sort=False)[["magnitude", "lost_magnitude"]].sum()
+    return (sums.lost_magnitude / sums.magnitude).fillna(0)
 
 
 def fractions(counts: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:

@@ -1,10 +1,8 @@
 """What a format does to a model's gradients."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import pandas as pd
 
 from precision_lab.analysis.budgets import LOSS_SCALES, MAX_LOST
@@ -12,19 +10,16 @@ from precision_lab.analysis.underflow import formats_and_scales
 from precision_lab.api import findings
 from precision_lab.api.arguments import agreement, for_the_model, identity
 from precision_lab.api.table import Study, Table
-from precision_lab.devices.compiler import jit
 from precision_lab.errors import InputError, unknown, warn
 from precision_lab.evaluation.own_model import Model
 from precision_lab.gradients import tracking
-from precision_lab.gradients.backward import Backward, Share
-from precision_lab.gradients.underflow import TABLES, as_flat_loss, measure_underflow
-from precision_lab.numerics.dtypes import is_float
-from precision_lab.numerics.presets import RegimeLike, get_regime, told_apart
+from precision_lab.gradients.own_loss import OwnLoss
+from precision_lab.gradients.underflow import TABLES, measure_underflow
+from precision_lab.numerics.formats import BF16, FP16
+from precision_lab.numerics.presets import RegimeLike, regime_for_function, told_apart
 from precision_lab.records import listed
 from precision_lab.studies.base import Outcome
 from precision_lab.studies.grad_underflow import findings as underflow_findings
-from precision_lab.transforms.autocast import survey_of
-from precision_lab.transforms.taps import linear_role
 
 _NOT_GIVEN: Any = object()
 
@@ -33,7 +28,7 @@ def gradient_underflow(
     loss: Callable[..., Any],
     params: Any = _NOT_GIVEN,
     *args: Any,
-    formats: Sequence[Any] = ("fp16", "bf16"),
+    formats: Sequence[Any] | None = None,
     regimes: Sequence[RegimeLike] = ("fp16", "bf16"),
     loss_scales: Sequence[float] = LOSS_SCALES,
     max_lost: float = MAX_LOST,
@@ -48,6 +43,10 @@ def gradient_underflow(
     `scopes`, `realised`, `realised_scopes`, `histogram` or `windows`. With `has_aux`, as for `jax.grad`, `loss`
     returns a pair, of which the first is the loss.
 
+    A regime may be `"as_written"`: the loss with its own dtypes and casts. `formats` are FP16 and BF16 by default,
+    or with that regime alone those that the loss is written in. A scale is `usable` only if real backward passes
+    bear it out, among them the caller's own code on 16-bit arrays, or their module in PyTorch itself.
+
     >>> import numpy as np
     >>> def loss(w, x):
     ...     return 1e-4 * (1e-4 * (x * w)).sum()
@@ -59,23 +58,21 @@ def gradient_underflow(
     """
     if table not in TABLES:
         raise unknown("table", table, TABLES)
-    predicted, scales = formats_and_scales(formats, loss_scales)
+    predicted, scales = formats_and_scales((FP16, BF16) if formats is None else formats, loss_scales)
     if not 0 <= max_lost < 1:
         raise InputError(f"max_lost is a share in [0, 1), not {max_lost}.")
+    resolved = told_apart(map(regime_for_function, listed(regimes)))
+    written = [regime for regime in resolved if regime.as_written]
     model = Model.of(loss, args if params is _NOT_GIVEN else (params, *args), for_the_model(kwargs))
-    returning, flat_params, arrays = as_flat_loss(*model.as_loss())
-    flat_loss = _without_aux(returning) if has_aux else returning
-    if getattr(result := jax.eval_shape(flat_loss, flat_params, *arrays), "shape", None) != () or not is_float(result):
-        raise InputError("The loss must return one float. Take its mean, or pass has_aux=True if extras follow it.")
-    resolved = [] if table in ("histogram", "windows") else told_apart(map(get_regime, listed(regimes)))
-    survey = survey_of(flat_loss, flat_params, *arrays)
-    warn([doubt for regime in resolved for doubt in dataclasses.replace(survey, regime=regime).about_uncovered()])
-    for regime in resolved:
-        regime.check_rules(survey.sites)
+    own_loss = OwnLoss(model, has_aux=has_aux, as_written=bool(written))
+    if formats is None and written and written == resolved:
+        predicted = list(own_loss.written_formats) or predicted
+    for survey in map(own_loss.survey, resolved):
+        warn(survey.about_uncovered())
+        survey.check_rules()
     tables, _ = measure_underflow(
-        Backward(flat_loss, linear_role(survey.sites), jit),
-        flat_params,
-        [Share(1.0, arrays)],
+        own_loss.step,
+        own_loss.passes,
         formats=predicted,
         regimes=resolved,
         scales=scales,
@@ -86,15 +83,6 @@ def gradient_underflow(
     excerpt = outcome.display if table == "summary" else None
     study = Study("grad_underflow", outcome, resolved, {"loss_scales": scales, "max_lost": max_lost}, excerpt)
     return Table.of(study, table, **agreement(model))
-
-
-def _without_aux(loss: Callable[..., Any]) -> Callable[..., Any]:
-    def first(*args: Any) -> Any:
-        if not isinstance(pair := loss(*args), tuple | list) or len(pair) != 2:
-            raise InputError("With has_aux=True the loss must return a pair: the loss, and anything else.")
-        return pair[0]
-
-    return first
 
 
 def underflow_table(opt_state: Any, *, over: str = "all") -> Table:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,10 +22,10 @@ from precision_lab.numerics.presets import fp32_like, get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import TOP
 from precision_lab.transforms import modules
-from precision_lab.transforms.autocast import as_stored, call_in
+from precision_lab.transforms.autocast import as_stored, call_in, call_stored, walker_for
 from precision_lab.transforms.probes import Probe, Trace
 from precision_lab.transforms.taps import Send, Sent, tap_cotangents, with_outlet
-from precision_lab.transforms.walker import Interceptor
+from precision_lab.transforms.walker import Interceptor, Walker
 
 Params = dict[str, Any]  # by dotted path
 # From what the loss is multiplied by: the loss and the weights' gradients, and the cotangents that the taps have sent.
@@ -39,9 +40,12 @@ class Share(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    loss: jax.Array
+    loss: Any
     weights: Params
     activations: dict[tuple[str, int], Any]  # by scope and occurrence, in the order of the backward pass
+
+
+GradientsAt = Callable[[int, float], Gradients]  # by the number of a share, and the loss scale
 
 
 class Overflow(NamedTuple):
@@ -72,7 +76,7 @@ def pull_back(regime: Regime, fn: Callable[..., Any], cotangent: Any, params: An
 class Backward:
     """`loss(params, *args)`, compiled with taps on the products that have `role`, once for each regime.
 
-    `scope_of` gives the scope of a parameter's path.
+    `scope_of` gives the scope of a parameter's path, and `walker_of` the walker that runs the loss in a regime.
     """
 
     def __init__(
@@ -81,8 +85,10 @@ class Backward:
         role: str,
         jit: Callable[..., Any],
         scope_of: Callable[[str], str] = modules.scope_of,
+        walker_of: Callable[[Regime], Walker] = walker_for,
     ) -> None:
         self._loss, self._role, self._jit, self.scope_of = loss, role, jit, scope_of
+        self._walker_of = walker_of
         self._compiled: dict[Hashable, Callable[..., tuple[Any, Sent]]] = {}
 
     def __call__(self, regime: Regime, params: Params, share: Share, scale: float = 1.0) -> Gradients:
@@ -127,7 +133,8 @@ class Backward:
     def _forward(self, regime: Regime, params: Params, *args: Any) -> Pullback:
         def pull(tap: Interceptor, multiplier: jax.Array, params: Params, *args: Any) -> Any:
             def loss(params: Params) -> jax.Array:
-                return at_least_float32(call_in(regime, self._loss, params, *args, tap=tap))
+                walker = self._walker_of(regime).through(tap)
+                return at_least_float32(call_stored(walker, regime, self._loss, (params, *args), {}))
 
             return pull_back(regime, loss, multiplier, params)
 
@@ -185,28 +192,40 @@ class StepGradients:
         count("weight", list(map(self._backward.scope_of, weights)), list(weights.values()))
         return loss, dict(sorted(spectra.items(), key=lambda item: item[0][0] != "weight"))
 
+    def is_finite(self) -> bool:
+        """In FP32."""
+        return all(is_finite(self._exact(i)) for i in range(len(self._shares)))
+
+    def gradients_in(self, regime: Regime) -> GradientsAt:
+        is_fp32 = arithmetic_of(regime) == get_regime("fp32")
+        return lambda i, scale: self._exact(i) if is_fp32 and scale == 1 else self._by_scale(regime, i)(scale)
+
     def realised(self, regime: Regime, scale: float) -> pd.DataFrame:
         """Counts by `kind` and `scope`, for `fractions`, from the regime's real backward pass."""
+        with jax.enable_x64(regime.needs_x64):
+            return self.counts(self.gradients_in(regime), gradient_format(regime), scale)
+
+    def counts(self, gradients_at: GradientsAt, fmt: Format, scale: float) -> pd.DataFrame:
+        """The same from any backward pass whose gradients are in `fmt`."""
 
         def rows(kind: str, scopes: Sequence[str], pairs: Sequence[tuple[Any, Any]]) -> list[dict[str, Any]]:
-            counts = realised_counts(pairs, gradient_format(regime), scale)
+            counts = realised_counts(pairs, fmt, scale)
             return [{"kind": kind, "scope": scope, **row} for scope, row in zip(scopes, counts, strict=True)]
 
-        is_reference = scale == 1 and arithmetic_of(regime) == get_regime("fp32")
-        exact_weights, weights, activations = Params(), Params(), []
-        with jax.enable_x64(regime.needs_x64):
-            for i in range(len(self._shares)):
-                exact = self._exact(i)
-                scaled = exact if is_reference else self._by_scale(regime, i)(scale)
-                # A regime may take another branch.
-                places = [place for place in reversed(exact.activations) if place in scaled.activations]
-                pairs = [(exact.activations[place], scaled.activations[place]) for place in places]
-                activations += rows("activation", [scope for scope, _ in places], pairs)
-                _accumulate(exact_weights, exact.weights)
-                _accumulate(weights, scaled.weights)
-                del exact, scaled, pairs  # before the next batch's are made
-            pairs = [(exact_weights[path], gradient) for path, gradient in weights.items()]
-            return pd.DataFrame(rows("weight", list(map(self._backward.scope_of, weights)), pairs) + activations)
+        exact_weights, weights, activations, has_finite_loss = Params(), Params(), [], True
+        for i in range(len(self._shares)):
+            exact, scaled = self._exact(i), gradients_at(i, scale)
+            # A regime may take another branch.
+            places = [place for place in reversed(exact.activations) if place in scaled.activations]
+            pairs = [(exact.activations[place], scaled.activations[place]) for place in places]
+            activations += rows("activation", [scope for scope, _ in places], pairs)
+            has_finite_loss &= math.isfinite(scaled.loss)
+            _accumulate(exact_weights, exact.weights)
+            _accumulate(weights, scaled.weights)
+            del exact, scaled, pairs  # before the next batch's are made
+        pairs = [(exact_weights[path], gradient) for path, gradient in weights.items()]
+        table = pd.DataFrame(rows("weight", list(map(self._backward.scope_of, weights)), pairs) + activations)
+        return table.assign(has_finite_loss=has_finite_loss)
 
     def _exact(self, i: int) -> Gradients:
         """A step of one batch needs one FP32 pass for all regimes. A longer one repeats it, to bound memory."""
@@ -214,6 +233,10 @@ class StepGradients:
             self._held = None
             self._held = i, self._backward(get_regime("fp32"), self._params, self._shares[i])
         return self._held[1]
+
+
+def is_finite(gradients: Gradients) -> bool:
+    return not _first_nonfinite({"loss": gradients.loss, **gradients.weights, **gradients.activations})
 
 
 def _accumulate(total: Params, more: Params) -> None:
@@ -232,4 +255,4 @@ def _first_nonfinite(arrays: Mapping[Any, Any]) -> Any:
 
 
 def _fetched(x: Any) -> np.ndarray:
-    return np.asarray(whole(x))
+    return np.asarray(x if getattr(x, "is_fully_addressable", True) else whole(x))

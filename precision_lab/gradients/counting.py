@@ -23,6 +23,7 @@ from precision_lab.gradients.bits import (
     infinity_like,
     magnitude_of,
 )
+from precision_lab.numerics.explicit_axes import has_explicit_axes
 from precision_lab.numerics.extremes import integer_range, reduce_jointly
 from precision_lab.numerics.formats import Format
 
@@ -44,8 +45,9 @@ class _Tally(NamedTuple):
 
 def spectra_of(arrays: Sequence[Any], empty: Spectrum) -> list[Spectrum]:
     """Those of arrays of at most 32 bits, with the edges of `empty`."""
-    limits = jax.device_put(bits_at_least(empty.limits, np.float32))
-    tallies = _tallied([(x,) for x in arrays], lambda x: _histogram(x, limits))
+    with jax.set_mesh(None):
+        limits = jax.device_put(bits_at_least(empty.limits, np.float32))
+        tallies = list(_tallied([(x,) for x in arrays], lambda x: _histogram(x, limits)))
     return [
         empty.filled(counts, np.ldexp(high * 2**_HALF + low, -23), float(peaks.view(np.float32)[0]))
         for (counts, high, low), peaks, _, _ in tallies
@@ -58,10 +60,11 @@ def realised_counts(pairs: Sequence[tuple[Any, Any]], fmt: Format, scale: float)
     leading = math.floor(fraction * 2**_HALF) / 2**_HALF
     parts = np.array([leading, fraction - leading], np.float32), np.int32(exponent)
     normal = {4: bits_at_least(fmt.smallest_normal, np.float32), 8: bits_at_least(fmt.smallest_normal, np.float64)}
-    parts, normal = jax.device_put((parts, normal))
-    tallies = _tallied(pairs, lambda x, y: _comparison(x, y, normal[y.dtype.itemsize], *parts))
+    with jax.set_mesh(None):
+        parts, normal = jax.device_put((parts, normal))
+        tallies = list(_tallied(pairs, lambda x, y: _comparison(x, y, normal[y.dtype.itemsize], *parts)))
     with np.errstate(over="ignore", invalid="ignore"):
-        factors = scale ** np.array([2, 0, 1, 0])
+        factors = scale ** np.array([2, 0, 1, 0, 0, 0])
         return [
             realised_row(counts, np.ldexp(sums.astype(np.float64), exponents) * factors, is_finite=not peaks.any())
             for counts, peaks, sums, exponents in tallies
@@ -95,8 +98,13 @@ def _add(table: tuple[_Tally, jax.Array], row: int, more: _Tally) -> tuple[_Tall
 
 
 def _tiles(x: Any) -> Iterator[jax.Array]:
-    x, size = whole(x), next((size for size in _TILES if x.size <= 4 * size), _TILES[-1])
+    x, size = _whole(x), next((size for size in _TILES if x.size <= 4 * size), _TILES[-1])
     return (_tile(x, number, size) for number in range(max(-(-x.size // size), 1)))
+
+
+def _whole(x: Any) -> Any:
+    """On a caller's mesh, a tile could not be cut from it, nor be added to a table that is on none."""
+    return np.asarray(x) if has_explicit_axes(x) else whole(x)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -136,8 +144,9 @@ def _comparison(x: jax.Array, y: jax.Array, normal: jax.Array, fraction: jax.Arr
     x, (leading, rest) = x.astype(wide), fraction * _power_of_two(x_unit + exponent - unit, wide)
     # Halves of significands multiply exactly, so the scale adds no rounding that would pass for the regime's.
     error = y * _power_of_two(y_unit - unit, wide) - high * leading - (x - high) * leading - x * rest
-    sums = jnp.stack([(a * b).sum() for a, b in ((x, x), (y, y), (x, y), (error, error))]).astype(jnp.float32)
-    exponents = jnp.stack([2 * x_unit, 2 * y_unit, x_unit + y_unit, 2 * unit])
+    terms = x * x, y * y, x * y, error * error, abs(x), jnp.where(y_size == 0, abs(x), 0)
+    sums = jnp.stack([term.sum() for term in terms]).astype(jnp.float32)
+    exponents = jnp.stack([2 * x_unit, 2 * y_unit, x_unit + y_unit, 2 * unit, x_unit, x_unit])
     return _Tally(jnp.stack(counts), is_nonfinite.astype(jnp.uint32)[None], sums, exponents)
 
 

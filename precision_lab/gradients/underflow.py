@@ -1,11 +1,12 @@
 """Gradient underflow as tables, for a checkpoint on a text or for any loss function.
 
-Predictions see weights and the outputs of linear layers. Another cotangent can overflow first, which only the realised
-figures show. A realised zero can be a cancellation, as BF16's few are. Under a recipe, an activation's gradient is read
+Predictions see weights and the outputs of linear layers. Another cotangent can overflow first, which only real passes
+show. A realised zero can be a cancellation, as BF16's few are. Under a recipe, an activation's gradient is read
 as the recipe has rounded it. XLA on a CPU flushes FP32 values under 2⁻¹²⁶, so those are zero in the reference too.
 Where a `tanh` saturates, whether FP32's gradient is exactly zero depends on the library, and so does `nonzero`.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,9 +25,12 @@ from precision_lab.analysis.underflow import (
 )
 from precision_lab.errors import InputError
 from precision_lab.evaluation.threads import Progress, ignore
-from precision_lab.gradients.backward import Backward, Params, Share, StepGradients, gradient_format
+from precision_lab.gradients.backward import Params, StepGradients
+from precision_lab.gradients.passes import PassesOf, RealPass, passes_for
+from precision_lab.gradients.windows import Trials, Window, as_table
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.formats import Format
+from precision_lab.numerics.presets import get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms.equinox_modules import in_layer_scopes, is_array
 from precision_lab.transforms.modules import naming, parameter_name, scope_modules
@@ -37,9 +41,8 @@ _REALISED = ["to_zero_fraction", "subnormal_fraction", "overflow_fraction", "rel
 
 
 def measure_underflow(
-    backward: Backward,
-    params: Params,
-    shares: Sequence[Share],
+    step: StepGradients,
+    passes_of: PassesOf,
     *,
     formats: Sequence[Format],
     regimes: Sequence[Regime],
@@ -48,21 +51,32 @@ def measure_underflow(
     progress: Progress = ignore,
 ) -> tuple[dict[str, pd.DataFrame], float]:
     """Each of `TABLES`, and the FP32 loss."""
-    step = StepGradients(backward, params, shares)
-    passes = 1 + len(regimes) * len(scales)
-
+    share_of_work = 1 / (1 + len(regimes) * len(scales) + len(formats))
     value, spectra = step.spectra(Spectrum.empty(thresholds(fmt, scale) for fmt in formats for scale in scales))
-    progress(1 / passes)
+    progress(share_of_work)
     if not (math.isfinite(value) and all(math.isfinite(spectrum.peak) for spectrum in spectra.values())):
         raise InputError("The loss or its gradients are not finite in FP32, so there is no reference. Check the input.")
-    predicted, usable = predicted_counts(spectra, formats, scales), usable_scales(spectra, formats, max_lost)
+    predicted, passes_of = predicted_counts(spectra, formats, scales), functools.cache(passes_of)
+
+    @functools.cache
+    def counts_in(real_pass: RealPass, scale: float) -> pd.DataFrame:
+        with jax.enable_x64(real_pass.needs_x64):
+            return step.counts(real_pass.gradients, real_pass.formats[0], scale)
 
     counts = []
     for regime in regimes:
+        real_pass = passes_of(regime)[0]
         for scale in scales:
-            labels = {"regime": regime.name, "format": gradient_format(regime).name, "loss_scale": scale}
-            counts.append(step.realised(regime, scale).assign(**labels))
-            progress(1 / passes)
+            labels = {"regime": regime.name, "format": real_pass.formats[0].name, "loss_scale": scale}
+            counts.append(counts_in(real_pass, scale).assign(**labels))
+            progress(share_of_work)
+
+    windows, only_noise = [], functools.cache(functools.partial(_only_noise, step))
+    for fmt, row in zip(formats, usable_scales(spectra, formats, max_lost).to_dict("records"), strict=True):
+        trials = Trials(passes_for(fmt, regimes, passes_of), counts_in, max_lost, only_noise)
+        windows.append(trials.narrowed(Window.predicted(row), scales))
+        progress(share_of_work)
+    usable = as_table(windows)
 
     def realised(*keys: str) -> pd.DataFrame:
         if not counts:
@@ -83,6 +97,12 @@ def measure_underflow(
         "histogram": histograms(spectra),
         "windows": usable,
     }, value
+
+
+def _only_noise(step: StepGradients) -> set[str]:
+    """The scopes whose weight gradients FP64 does not bear out, such as that of a bias which a norm takes out again."""
+    rows = fractions(step.realised(get_regime("fp64"), 1.0), ["kind", "scope"])
+    return set(rows.scope[(rows.kind == "weight") & (rows.relative_error > 0.5)])
 
 
 def _side_by_side(predicted: pd.DataFrame, realised: pd.DataFrame, keys: list[str]) -> pd.DataFrame:

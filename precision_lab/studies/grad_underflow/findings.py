@@ -4,6 +4,7 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.underflow import lost_by_scope
+from precision_lab.gradients.windows import VANISHING
 from precision_lab.report.numbers import percent, power, scientific
 
 NOTABLE = 1e-3  # a share of zeroed gradients that is worth a sentence
@@ -54,14 +55,46 @@ def _losses(fmt: Any, summary: pd.DataFrame, scopes: pd.DataFrame) -> list[str]:
 
 
 def _usable_scales(row: Any, max_lost: float) -> str:
+    if row.fault:
+        return f"{row.format} has no usable loss scale. {_refutation(row)}"
     low, high = power(row.min_loss_scale), power(row.max_loss_scale)
-    vanishing = f"the {row.min_kind} gradients of {row.min_scope} lose over {percent(max_lost)} of their sum"
-    overflowing = f"the {row.max_kind} gradients of {row.max_scope} overflow"
+    vanishing = f"{_values(row.min_kind, row.min_scope)} lose over {percent(max_lost)} of their sum{_in(row.min_pass)}"
+    overflowing = f"{_values(row.max_kind, row.max_scope)} overflow{_in(row.max_pass)}"
     if not row.usable:
         return f"{row.format} has no usable loss scale: below {low} {vanishing}, and above {high} {overflowing}."
     if row.min_loss_scale <= 1 <= row.max_loss_scale:
         return f"{row.format} needs no loss scale here; any from {low} to {high} is usable."
     return f"{row.format} can use loss scales from {low} to {high}. Below that {vanishing}; above it {overflowing}."
+
+
+def _refutation(row: Any) -> str:
+    """What real passes made of the scales that FP32's gradients would allow."""
+    scale = power(row.fault_scale)
+    if row.fault == VANISHING:
+        reason = f"the highest that is finite{_in(row.max_pass)}" if row.max_pass else "the highest that fits"
+        return (
+            f"Even at {scale}, {reason}, {_values(row.min_kind, row.min_scope)} lose "
+            f"{percent(row.lost_share)} of their sum{_in(row.min_pass)}."
+        )
+    seen = "the loss itself is not finite"
+    if row.phase == "backward":
+        seen = f"the loss is finite and {_values(row.max_kind, row.max_scope)} are not"
+    low, high = power(row.predicted_min_loss_scale), power(row.predicted_max_loss_scale)
+    cause = "No line was confirmed as the cause."
+    if row.lines:
+        cause = f"Widening {row.lines} to FP32, with its derivative, was tried and makes that pass finite."
+    return (
+        f"FP32's gradients would fit from {low} to {high}, but no scale that was tried there gives a finite result. "
+        f"At scale {scale}{_in(row.max_pass)}, {seen}. {cause}"
+    )
+
+
+def _values(kind: str, scope: str) -> str:
+    return f"the {kind} gradients of {scope}"
+
+
+def _in(real_pass: str) -> str:
+    return f" in the real pass of {real_pass}" if real_pass else ""
 
 
 def _realised(regime: str, rows: pd.DataFrame) -> str:

@@ -1,6 +1,7 @@
 from precision_lab.data.windows import Window, count_predicted, count_targets, make_batches
 from precision_lab.errors import InputError
-from precision_lab.gradients.backward import Share
+from precision_lab.gradients.backward import Share, StepGradients
+from precision_lab.gradients.passes import pass_of
 from precision_lab.gradients.staged import StagedBackward
 from precision_lab.gradients.underflow import measure_underflow
 from precision_lab.models.config import DecoderConfig
@@ -20,10 +21,14 @@ def run(config: Config, context: Context) -> Outcome:
     check_underflow(pretrained, context.backend, config.regimes[1:], batches)
     backward = StagedBackward(pretrained.model, context.backend)
     backward.check(*config.regimes)
-    tables, loss = measure_underflow(
+    step = StepGradients(
         backward,
         context.backend.partitioner.put_weights(read_weights(pretrained)),
         [Share(count_targets(batch.targets) / targets, (opening_stream(batch), batch.targets)) for batch in batches],
+    )
+    tables, loss = measure_underflow(
+        step,
+        lambda regime: [pass_of(step, regime)],
         formats=config.formats,
         regimes=config.regimes[1:],
         scales=config.loss_scales,
