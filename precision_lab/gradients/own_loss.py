@@ -43,7 +43,7 @@ class OwnLoss:
 
     def __init__(self, model: Model, *, has_aux: bool, as_written: bool) -> None:
         self._invocation, self._has_aux = model.bridged and model.bridged.invocation, has_aux
-        loss, *self._given = model.as_loss()
+        loss, self._trained, self._others = model.as_loss()
         self._loss, self.params, self.arrays = self._flat(loss)
         result = jax.eval_shape(self._loss, self.params, *self.arrays)
         if getattr(result, "shape", None) != () or not is_float(result):
@@ -130,7 +130,7 @@ class OwnLoss:
 
     def _in_pytorch(self, name: str, formats: tuple[Format, ...], invocation: "Invocation") -> list[RealPass]:
         """PyTorch's own autograd, if it runs this call."""
-        paths = [path for path, x in sorted(self._given[0].items()) if is_float(x)]  # as `params` has them
+        paths = [path for path, x in sorted(self._trained.items()) if is_float(x)]  # as `params` has them
 
         def gradients(i: int, scale: float) -> Gradients:
             losses = []
@@ -193,7 +193,7 @@ class OwnLoss:
         return self._flat(loss)[0]
 
     def _flat(self, loss: Loss) -> tuple[Loss, Any, Any]:
-        returning, params, arrays = as_flat_loss(loss, *self._given)
+        returning, params, arrays = as_flat_loss(loss, self._trained, self._others)
         return lambda *args: self._without_aux(returning(*args)), params, arrays
 
     def _loss_in(self, result: Any) -> Any:
