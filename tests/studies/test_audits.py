@@ -97,7 +97,8 @@ def peak(operations, regime, scope, op):
 @pytest.fixture
 def translation(tmp_path):
     (paragraph,) = read_documents("bundled:paragraph")
-    row = {"prompt": f"translate English to German: {paragraph.text}", "text": "Die Fähre legte ab."}
+    german = "Die Fähre legte ab. Am Mittag wusste die ganze Insel, dass sie nichts als Orangen geladen hatte."
+    row = {"prompt": f"translate English to German: {paragraph.text}", "text": f"{german} Niemand wollte sie kaufen."}
     (tmp_path / "t5.jsonl").write_text(json.dumps(row))
     return tmp_path / "t5.jsonl"
 

@@ -19,6 +19,7 @@ from tests.real_stacks import mean_kl, torch_logits
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 SHORT = {"text": "bundled:paragraph", "max_tokens": 24}
+ENOUGH_FOR_A_PASS = SHORT | {"max_tokens": 32}
 COMMAND = ("run", "exp=kl_vs_fp32", "regimes=fp32", *(f"{key}={value}" for key, value in SHORT.items()))
 DOZEN = [
     "mamba",  # a state-space model
@@ -117,6 +118,19 @@ def test_a_recipe_and_a_conversation_mean_what_they_do_in_a_family(write, tmp_pa
 
 
 @pytest.mark.torch
+def test_a_bridged_model_is_tight_by_its_values_and_not_by_its_mask(write, tmp_path):
+    def plant(tensors):
+        tensors["model.layers.0.mlp.up_proj.weight"] *= 2**8
+        tensors["model.layers.0.mlp.down_proj.weight"] /= 2**8
+
+    change_tensors(folder := write("helium", num_hidden_layers=1), plant)
+    keys = {"model": folder, **ENOUGH_FOR_A_PASS, "regimes": "fp16", "headroom": 1000, "out": tmp_path}
+    audited, compared = (pl.run(study, **keys).summary.iloc[1] for study in ("activation_audit", "kl_vs_fp32"))
+    assert compared.verdict == audited.verdict == "tight" and compared.peak == pytest.approx(audited.peak)
+    assert compared.peak_scope == audited.peak_scope and compared.peak_scope.startswith("layers.0.mlp")
+
+
+@pytest.mark.torch
 def test_the_audits_find_a_planted_overflow_and_the_search_mends_it(write, tmp_path):
     def plant(tensors):
         tensors["model.layers.0.mlp.up_proj.weight"] *= 2**16
@@ -130,7 +144,7 @@ def test_the_audits_find_a_planted_overflow_and_the_search_mends_it(write, tmp_p
         "broken",
         "layers.0.mlp.up_proj",
     ]
-    search = pl.run("find_policy", model=folder, **SHORT, kl_budget=1e-3, out=tmp_path)
+    search = pl.run("find_policy", model=folder, **ENOUGH_FOR_A_PASS, kl_budget=1e-3, out=tmp_path)
     assert search.summary.meets_budget.tolist() == [True, False, True]
     assert "model.layers.0.mlp.up_proj" in " ".join(search.table("rules").modules)
     assert search.summary.fp32_flop_share[2] < 0.5
