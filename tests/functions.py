@@ -1,5 +1,7 @@
 """Inputs, wrappers and distances that the tests of transforms share."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -26,6 +28,13 @@ def run(fn, regime, *args):
 
 def judged(fn, *args, **options):
     return pl.audit(fn, *args, **{"logits": False, **options}).attrs
+
+
+def line_of(code, words):
+    """`path:number` of the one line of a function or a class that has these words."""
+    lines, first = inspect.getsourcelines(code)
+    (number,) = [first + i for i, line in enumerate(lines) if words in line]
+    return f"{inspect.getsourcefile(code)}:{number}"
 
 
 def zeros_like_results(fn, args):

@@ -4,7 +4,7 @@ import math
 
 import pandas as pd
 
-from precision_lab.analysis.ranges import BACKWARD, FAULTS
+from precision_lab.analysis.ranges import BACKWARD, FATAL, FAULTS
 from precision_lab.evaluation.audit import Audit
 from precision_lab.evaluation.causes import ARGUMENTS, LOGIC, NARROWED, NO_CAUSE, ROUNDING, UNDERFLOW, Cause
 from precision_lab.report.numbers import magnitude, scientific
@@ -30,7 +30,12 @@ def about_cause(found: Audit) -> list[str]:
         return [_about_scope(cause)]
     if not cause.is_confirmed:
         return [_likely_causes(found)]
-    return [" ".join(filter(None, [_about_operation(cause, found.operations), _about_trial(cause)]))]
+    sentences = [
+        _about_operation(cause, found.operations),
+        _about_symptom(cause, found.operations),
+        _about_trial(cause),
+    ]
+    return [" ".join(filter(None, sentences))]
 
 
 def place_of(op: str, scope: str) -> str:
@@ -88,6 +93,18 @@ def _where(cause: Cause, rows: pd.DataFrame) -> str | None:
     if cause.iteration is not None:
         parts.append(f"in pass {cause.iteration} of its loop, counted from 0")
     return f"That is {', '.join(parts)}." if parts else None
+
+
+def _about_symptom(cause: Cause, operations: pd.DataFrame) -> str | None:
+    """Where a fault that is no overflow first shows as one."""
+    fatal = operations[operations.overflow == FATAL]
+    if cause.kind in EFFECTS or fatal.empty:
+        return None
+    row = fatal.iloc[0]
+    place = _located(row.op, row.scope, row.line if row.line != cause.line else "")
+    if row.phase == BACKWARD:
+        return f"The forward pass stays finite, and the backward pass does not, from {place} on."
+    return f"Values stop being finite in {place}."
 
 
 def _about_trial(cause: Cause) -> str | None:

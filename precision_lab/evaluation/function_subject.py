@@ -170,7 +170,8 @@ class FunctionSubject:
         remarks = list(measured.remarks)
         if changed:
             remarks.append(f"{changed:,} of {found.distance.figures['integers']:,} integer outputs change.")
-        peak = subject._least_room(regime) if _can_overflow(found.survey) else None
+        holds = not unaided or unaided.error <= self._budget
+        peak = subject._least_room(regime) if holds and _can_overflow(found.survey) else None
         return dataclasses.replace(
             measured, remarks=remarks, changes_decisions=bool(changed), unaided=unaided, peak=peak
         )
@@ -204,9 +205,7 @@ class FunctionSubject:
     def _call_witness(self, regime: Regime) -> Witness | Crash | None:
         if self._module:
             return module_witness(regime, self._module, self.call)
-        if not plain_cast(regime):
-            return None
-        return function_witness(regime, self.survey(regime), self._narrow(regime), self._originals)
+        return function_witness(regime, self._narrow(regime), self._originals)
 
     def _narrow(self, regime: Regime) -> NarrowTracing | None:
         is_narrow = regime.compute_format.bits == 16 and not self._module

@@ -34,7 +34,9 @@ class Guesses:
         named = [site for site in survey.sites if _is_helped(regime, site, site.without_guesses(but=confirmed))]
         if is_witnessed:
             return cls(regime, confirmed, named, (), (), ())
-        constants = [op for op in narrow.survey.narrow_constants if regime.narrows(op.site)] if narrow else []
+        # A draw in 16 bits is made by other steps, which the FP32 one would not survive.
+        written = narrow.survey.narrow_constants if narrow and not narrow.draws else []
+        constants = [op for op in written if regime.narrows(op.site)]
         return cls(regime, confirmed, named, _doubtful_limits(survey, narrow), survey.wide_sums, constants)
 
     def __bool__(self) -> bool:

@@ -19,6 +19,7 @@ from precision_lab.evaluation.module_calls import as_written_call
 from precision_lab.numerics.formats import Format
 from precision_lab.numerics.presets import automatic_cast, get_regime, plain_cast
 from precision_lab.numerics.regime import Regime
+from precision_lab.numerics.sites import Site
 from precision_lab.transforms.originals import Originals
 from precision_lab.transforms.survey import Survey
 from precision_lab.transforms.twins import uncast
@@ -42,6 +43,11 @@ class NarrowTracing(NamedTuple):
     call: Call
     survey: Survey
 
+    @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers in that dtype, which are others than FP32's."""
+        return any(op.equation for op in self.survey.narrowed)
+
 
 def narrow_tracing(call: Call, fmt: Format) -> NarrowTracing | None:
     """None for a function that refuses such arrays, as an FFT does, or a loop whose carry would change its dtype."""
@@ -54,25 +60,25 @@ def narrow_tracing(call: Call, fmt: Format) -> NarrowTracing | None:
 
 
 def function_witness(
-    regime: Regime, survey: Survey, narrow: NarrowTracing | None, originals: Callable[[], Originals]
+    regime: Regime, narrow: NarrowTracing | None, originals: Callable[[], Originals]
 ) -> Witness | None:
     """For a plain preset. Any other regime is run with `autocast`, which is what was measured.
 
     Whoever declares a role means the regime to keep it wide, so the witness does too.
     """
-    if not (fmt := plain_cast(regime)) or not narrow or not narrow.survey.written:
-        return None
-    if any(op.equation for op in narrow.survey.narrowed):  # it draws other random numbers in that dtype
+    if not (fmt := plain_cast(regime)) or not narrow or not narrow.survey.written or narrow.draws:
         return None
     fp32, call, how = get_regime("fp32"), narrow.call, f"on {fmt.dtype.name} arguments"
 
-    def is_declared_wide(op: Operation) -> bool:
-        site = dataclasses.replace(op.site, line="").without_guesses()
-        return site not in survey.stock_norms and not regime.narrows(site)
+    def is_declared_wide(site: Site) -> bool:
+        return site not in narrow.survey.stock_norms and not regime.narrows(site.without_guesses())
 
-    if any(site not in survey.stock_norms and not regime.narrows(site.without_guesses()) for site in survey.sites):
-        restoring = originals().restoring(is_declared_wide)
-        call = dataclasses.replace(call, beneath=lambda regime: [uncast(fp32, is_declared_wide), restoring])
+    def is_widened(op: Operation) -> bool:
+        return is_declared_wide(op.site)
+
+    if any(map(is_declared_wide, narrow.survey.written)):
+        restoring = originals().restoring(is_widened)
+        call = dataclasses.replace(call, beneath=lambda regime: [uncast(fp32, is_widened), restoring])
         how += ", with the roles that it declares in FP32"
     is_narrow = narrow.survey.has_narrow_product or not narrow.survey.has_product
     try:

@@ -43,7 +43,7 @@ class Survey:
     odd_limits: set[float] = field(default_factory=set)  # the caller's own literals that pass for a limit with a margin
     stock_norms: set[Site] = field(default_factory=set)
     has_product: bool = False
-    has_narrow_product: bool = False  # in the function's own types
+    has_narrow_product: bool = False  # in the function's own types, or cast back to them
     has_kernels: bool = False
     has_gradient: bool = False
     already_wide: dict[Site, None] = field(default_factory=dict)  # as constants are, and what a name keeps in FP32
@@ -64,8 +64,10 @@ class Survey:
         self._note_masks(op, operands)
         if op.equation and "norm" in op.site.roles and is_in_stock_norm(op.equation):
             self.stock_norms.add(op.site)
-        if op.kind is Kind.MATMUL:
-            self.has_product, self.has_narrow_product = True, self.has_narrow_product or how is Treatment.AS_WRITTEN
+        self.has_product |= op.kind is Kind.MATMUL
+        if how is Treatment.AS_WRITTEN and not op.is_backward:
+            is_cast_back = op.primitive == "convert_element_type" and is_narrow_float(op.results[0])
+            self.has_narrow_product |= op.kind is Kind.MATMUL or (is_cast_back and self.has_product)
         self.has_kernels |= op.is_fused
         self.has_gradient |= op.is_backward
         return handler(op, operands)

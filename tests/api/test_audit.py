@@ -20,7 +20,7 @@ def overflows(table):
 
 
 def norm(x):
-    with pl.scope("norm"):
+    with pl.scope("norm", role="norm"):
         return x * jax.lax.rsqrt(jnp.mean(jnp.square(x), -1, keepdims=True))
 
 

@@ -64,6 +64,9 @@ def test_a_total_that_only_the_accumulator_holds_is_not_safe():
     x = np.full(1000, 100, np.float32)
     assert np.isinf(mean(jnp.float16(x)))
     found = judged(mean, x, regime="fp16")
+    assert found["verdict"] == "broken" and np.isnan(found["real_error"]) and found["worst_error"] == 0
+    with_a_rule = {"base": "fp16", "rules": [{"scope": "other", "format": "fp32"}]}  # which has no witness
+    found = judged(lambda x: pl.scope("other")(jnp.sin)(mean(x)), x, regime=with_a_rule)
     assert found["verdict"] == "unverified" and "keeps sums in FP32" in found["reason"]
     assert judged(jnp.mean, x, regime="fp16")["verdict"] == "safe"
 
@@ -85,18 +88,21 @@ MERELY_CAST = {
 
 @pytest.mark.parametrize(("fn", "x"), MERELY_CAST.values(), ids=MERELY_CAST)
 @pytest.mark.heavy
-def test_what_breaks_when_it_is_merely_cast_is_unverified(fn, x):
-    assert distance(pl.jit(fn)(jnp.bfloat16(x)), fn(jnp.asarray(x))) > 0.5
-    assert judged(fn, x, regime="bf16")["verdict"] == "unverified"
+def test_what_breaks_when_it_is_merely_cast_is_broken(fn, x):
+    by_hand = distance(pl.jit(fn)(jnp.bfloat16(x)), fn(jnp.asarray(x)))
+    row = pl.compare(fn, x, regimes="bf16", logits=False).iloc[1]
+    assert by_hand > 0.5 and row.worst_error < 0.01
+    assert (row.verdict, row.real_error) == ("broken", pytest.approx(by_hand, rel=1e-3))
 
 
 def test_positions_that_are_fp32_in_any_case_raise_no_doubt():
     assert judged(lambda x: x * jnp.cos(jnp.arange(2048.0)), normal(0, 2048), regime="bf16")["verdict"] == "safe"
 
 
-def test_the_search_shares_the_doubts_of_the_audit():
-    with pytest.warns(UserWarning, match="keeps arithmetic on constants in FP32"):
-        pl.find_policy(*MERELY_CAST["positions"], base="bf16", logits=False)
+def test_the_search_spells_out_what_a_mere_cast_would_lose():
+    fn, x = MERELY_CAST["positions"]
+    fix = pl.find_policy(fn, x, base="bf16", logits=False)
+    assert fix.rules and judged(fn, x, regime=fix)["verdict"] == "safe"
 
 
 def test_a_function_that_widens_for_itself_is_told_why_the_regime_does_not():

@@ -28,7 +28,7 @@ def test_compare_gives_a_verdict_and_the_budget_decides():
     assert table.findings[1] == "fp16 is broken. The relative error is 1, over the budget of 0.01."
     error = table.worst_error[1]
     assert pl.compare(rms_norm, LOUD, logits=False, kl_budget=error / 2).verdict[1] == "degraded"
-    assert pl.compare(rms_norm, LOUD, logits=False, kl_budget=1.5, fail_on="degraded").verdict[2] == "safe"
+    assert pl.compare(rms_norm, LOUD, logits=False, kl_budget=1.5, fail_on="degraded").verdict[2] == "tight"
 
 
 def test_no_regime_is_blamed_for_a_nan_that_fp32_has_too():
@@ -130,7 +130,7 @@ def test_the_tracker_names_a_better_loss_scale_only_if_there_is_one():
 
 def test_an_audit_names_the_epsilon_behind_a_nan():
     cause = pl.audit(lambda x: x / jnp.sqrt(x * x + 1e-12), jnp.arange(2.0), logits=False).findings[1]
-    assert "such as 0/0)" in cause and cause.endswith("in add, the constant 1e-12 becomes 0.")
+    assert cause.startswith("First at fault is add") and "the constant 1e-12 becomes 0." in cause
 
 
 @pytest.mark.torch
@@ -143,9 +143,8 @@ def test_a_handwritten_norm_that_half_turns_to_nan_is_named_and_is_not_safe():
 
     module, x = torch.nn.Sequential(Norm()), torch.tensor([100.0, 500.0])
     verdict, cause, _ = pl.audit(module, x, logits=False).findings
-    assert verdict.startswith("fp16 is unverified") and "mul in scope 0 reaches 250,000" in cause
-    with pytest.warns(UserWarning, match="cast to float16"):
-        assert pl.compare(module, x, regimes="fp16", logits=False).verdict[1] == "unverified"
+    assert verdict.startswith("fp16 is broken") and "mul in scope 0, which reaches 250,000" in cause
+    assert pl.compare(module, x, regimes="fp16", logits=False).verdict[1] == "broken"
     assert pl.apply_to_torch(module, "fp16", x)(x).isfinite().all() and module(x.half()).isnan().all()
     assert pl.audit(module.half(), x.half(), regime="as_written", logits=False).attrs["verdict"] == "broken"
 

@@ -48,7 +48,7 @@ def rounded_bound(draw):
 
 def underflow_in_a_derivative(draw):
     expression = f"x + $xp.sqrt((({draw.any(1e-5, 2e-5)} * x) ** 2).sum(-1, keepdims=True))"
-    return _in_line("underflow_in_a_derivative", expression, phase="backward")
+    return _in_line("underflow_in_a_derivative", expression)  # only FP32 for the forward square cures it
 
 
 def running_total(draw):

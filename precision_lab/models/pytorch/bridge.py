@@ -1,5 +1,6 @@
 """A call of a PyTorch module, as a pure JAX function with its arguments."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,10 +23,12 @@ class ModuleFunction:
     On 16-bit floats it is the module after `.to()` that dtype, so that it follows its arguments as JAX code does.
     """
 
-    def __init__(self, invocation: Invocation) -> None:
-        self._cast_to = functools.cache(lambda dtype: ModuleFunction(invocation.cast(dtype)))
+    def __init__(self, invocation: Invocation, *, has_roles: bool = True) -> None:
+        # A role asks a regime to keep something wide, and a mere cast keeps nothing.
+        self._cast_to = functools.cache(lambda dtype: ModuleFunction(invocation.cast(dtype), has_roles=False))
         self._is_wide = not invocation.narrow_dtypes
         self._graph = graph = invocation.exported()
+        self._nodes = [node if has_roles else dataclasses.replace(node, roles=(), guessed=()) for node in graph.nodes]
         self._example = leaves_of((invocation.args, invocation.kwargs))
         self._paths = [path for path, leaf in self._example.items() if isinstance(leaf, torch.Tensor)]
         self._buffers = {name: _to_jax(tensor.clone()) for name, tensor in graph.buffers.items()}
@@ -55,7 +58,7 @@ class ModuleFunction:
         if self._is_wide and dtypes in ({BF16.dtype}, {FP16.dtype}):
             return self._cast_to(dtypes.pop()).on_arrays(params, *arrays)
         values = jax.tree.map(jax.numpy.asarray, {**params, **dict(zip(self._graph.inputs, arrays, strict=True))})
-        return fill(self._graph.outputs, run(self._graph.nodes, self._buffers | values))
+        return fill(self._graph.outputs, run(self._nodes, self._buffers | values))
 
 
 def _to_jax(tensor: torch.Tensor) -> jax.Array:

@@ -114,8 +114,8 @@ def test_a_norm_that_overflows_once_the_module_is_cast_does_not_pass_for_safe(to
     model, x = torch.nn.Sequential(modules.ScaleNorm(), torch.nn.Linear(4, 4)), 300 * torch.randn(4, 4)
     assert relative_error(copy.deepcopy(model).half()(x.half()), model(x)) > 0.1
     found = pl.audit(model, x, regime="fp16_fused").attrs
-    assert found["verdict"] == "unverified"
-    assert "if the module is cast to float16" in found["reason"]
+    assert (found["verdict"], found["first_scope"], found["cause"]) == ("broken", "0", "zeroes")
+    assert "after .to(torch.float16)" in found["reason"]
 
 
 def test_as_written_is_the_module_in_its_own_dtypes(modules, tokens):

@@ -164,3 +164,34 @@ def neox():
         projection = model.gpt_neox.layers[0].attention.query_key_value
         projection.weight.view(2, 3, 8, 16)[:, :2, -1], projection.bias.view(2, 3, 8)[:, :2, -1] = 0, 260
     return model, {"input_ids": torch.randint(40, (2, 12))}
+
+
+class Waves(nn.Module):
+    """Its angles are FP32 as far as its code says."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rates", 0.7 ** torch.arange(4.0), persistent=False)
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x, positions):
+        angles = positions[:, None].float() @ self.rates[None].float()
+        return self.layer(x) * angles.sin().to(x.dtype)
+
+
+class Ramp(nn.Module):
+    """It counts in the dtype of a layer's output."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.first(x)
+        steps = torch.arange(len(x), dtype=x.dtype)
+        return self.second(x * steps.float().cos().to(x.dtype)[:, None])
+
+
+class ProjectionNorm(nn.Module):
+    def forward(self, x):
+        return x @ x.T
