@@ -44,6 +44,7 @@ def operations(reference: Trace, run: Trace) -> pd.DataFrame:
     `peak` is the largest magnitude that its format has to hold, result or operand, masks aside.
     `headroom` is the format's largest value over that. `matters` is false where an overflow would
     change nothing. `overflow` marks where one begins, as `fatal`, `zeroes`, `clips` or `harmless`.
+    `past_range` is true where a value, even a mask, is too large for the format.
     Under a `recipe`, shares are of the nonzero activations, or weights, that it rounds.
     """
     evidence = _Evidence(reference, run)
@@ -64,9 +65,12 @@ def operations(reference: Trace, run: Trace) -> pd.DataFrame:
             *(peak, evidence.own_peaks[held].max(initial=0), fmt.max / peak if fmt and peak else np.inf),
             *(bool(evidence.matters[i]) and not node.is_constant, fate, "; ".join(notes)),
             *(str(node.recipe or ""), *shares[i].ravel()),
+            bool(fmt and evidence.whole_peaks[held].max(initial=0) > fmt.max),
             *((node.line, BACKWARD, node.follows) if is_backward[i] else (node.line, FORWARD, "")),
         ))  # fmt: skip
-    return pd.DataFrame(rows, columns=[*COLUMNS, "recipe", *SHARES, *SOURCE]).astype({"matters": bool})
+    return pd.DataFrame(rows, columns=[*COLUMNS, "recipe", *SHARES, "past_range", *SOURCE]).astype(
+        {"matters": bool, "past_range": bool}
+    )
 
 
 def scope_of_overflow(reference: Trace, run: Trace) -> str | None:
@@ -90,6 +94,7 @@ class _Evidence:
         self._run, self._nodes, self._readers = run, run.nodes, _readers(run.nodes)
         self._masks = _masks(reference, self._readers)
         self.peaks, self.own_peaks = _magnitudes(reference, self._masks), _magnitudes(run, self._masks)
+        self.whole_peaks = abs(np.nan_to_num(reference.ranges, posinf=0, neginf=0)).max(1, initial=0)  # with masks
         self._bad = _is_bad(reference, run, self._readers)
         self._fresh = run.fresh - reference.fresh
         self._is_premature = _is_premature(reference, run.nodes, self._readers)

@@ -68,7 +68,8 @@ def _about_operation(cause: Cause, operations: pd.DataFrame) -> str:
     place = place_of(cause.op or "", cause.scope or "")
     if cause.kind in EFFECTS:
         fault = pd.concat([rows, here]).query("overflow == @cause.kind").iloc[0]
-        what = f"{place}, which reaches {magnitude(fault.peak)} in FP32, past what {fault.format} holds"
+        how = f"reaches {magnitude(fault.peak)} in FP32," if fault.headroom < 1 else "takes a mask that is"
+        what = f"{place}, which {how} past what {fault.format} holds"
     elif cause.kind == NARROWED and cause.buffer:
         what = f"the buffer {cause.buffer}, which is cast with the module and loses digits that the outputs hang on"
     elif cause.kind == NARROWED:

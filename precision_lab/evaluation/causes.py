@@ -104,11 +104,17 @@ class Experiments:
             return math.isfinite(error) if math.isnan(fault) else error <= fault / 2
 
         overflow = first_fault(fault, self._operations)
-        if overflow is not None and overflow.headroom < 1:  # an overflow names itself, and needs only one trial
+        if overflow is not None and overflow.past_range:  # an overflow names itself, and needs no search
             for line in self._lines_at(overflow):
-                if is_cured(left := self._error(frozenset(line))):
-                    iteration = self._iteration(line, (), is_cured, is_overflow=True)
-                    return dataclasses.replace(Cause.seen(overflow), iteration=iteration, left=left, is_confirmed=True)
+                for others in ([], self._repeats(line)):
+                    if is_cured(left := self._error(_places([line, *others]))):
+                        return dataclasses.replace(
+                            Cause.seen(overflow),
+                            iteration=self._iteration(line, _places(others), is_cured, is_overflow=True),
+                            left=left,
+                            is_confirmed=True,
+                            accomplices=[other[0] for other in others],
+                        )
         if not (culprits := self._culprits(is_cured, 0 if fault < BROKEN_KL else _MOST_ACCOMPLICES)):
             return None
         return self._examined(culprits[0], culprits[1:], is_cured, overflow)
@@ -126,8 +132,7 @@ class Experiments:
         for _ in range(1 + most_accomplices):
             start = _last_that_cures(rest, cures)
             first, rest = rest[start], rest[start + 1 :]
-            # In a model's layers one line is at fault many times.
-            repeats = [line for line in rest if first[0].line and _source(line) == _source(first)]
+            repeats = self._repeats(first)
             for added in ([first], [first, *repeats]):
                 if cures(added):
                     return [*culprits, *added]
@@ -135,6 +140,11 @@ class Experiments:
             if not rest:
                 break
         return []
+
+    def _repeats(self, line: Line) -> list[Line]:
+        """The same line in later scopes. In a model's layers, one line is at fault many times."""
+        later = self._lines[self._lines.index(line) + 1 :]
+        return [other for other in later if line[0].line and _source(other) == _source(line)]
 
     def _examined(
         self, line: Line, others: Sequence[Line], is_cured: Callable[[float], bool], overflow: pd.Series | None
@@ -144,7 +154,7 @@ class Experiments:
         widened = helping | set(line)
         culprit = line[_last_that_cures(line, lambda later: is_cured(self._error(helping | set(later))))]
         op, table = _spoken_of(culprit, line), None
-        if overflow is not None and overflow.headroom < 1 and line in self._lines_at(overflow):
+        if overflow is not None and overflow.past_range and line in self._lines_at(overflow):
             kind, op = overflow.overflow, overflow.op
         elif (restored := self._restored_in(line)) and not is_cured(self._error(widened, restores=False)):
             kind, op, table = NARROWED, culprit.primitive, next((x for x in restored if x.ndim), None)
@@ -207,7 +217,7 @@ class Experiments:
     def _fate_in(self, line: Line) -> str | None:
         """That of an overflow which begins in it."""
         rows = self._rows_of(line[0])
-        fault = first_fault(0, rows[rows.headroom < 1])
+        fault = first_fault(0, rows[rows.past_range])
         return None if fault is None else fault.overflow
 
     def _phase(self, place: Place) -> str:
