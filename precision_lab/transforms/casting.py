@@ -125,12 +125,18 @@ def is_rounded(op: Operation, value: Value, operands: Sequence[Value]) -> bool:
 
 
 def destroyed_constants(fmt: Format, regime: Regime, op: Operation, operands: Sequence[Value]) -> list[str]:
-    """A note for each literal operand to which `fmt` does worse than round it."""
+    """A note for each literal operand to which `fmt` does worse than round it, or which loses its distance from 1."""
     literals = [value.literal for value in operands if value.literal is not None and is_rounded(op, value, operands)]
-    finite = [np.asarray(x) for x in literals if math.isfinite(x)]
-    pairs = [(float(x), float(to_format(with_limits_of(fmt, x), fmt, regime.conversion))) for x in finite]
-    tolerance = max(fmt.epsilon, 0.01)
-    return [f"constant {x:.4g} becomes {y:.4g}" for x, y in pairs if not abs(y - x) <= tolerance * abs(x)]
+    is_written = treatment(op, operands) is Treatment.AS_WRITTEN  # where no limit is moved
+    notes = []
+    for x in filter(math.isfinite, literals):
+        meant = np.asarray(x) if is_written else with_limits_of(fmt, np.asarray(x))
+        y = float(to_format(meant, fmt, regime.conversion))
+        if not abs(y - x) <= max(fmt.epsilon, 0.01) * abs(x):
+            notes.append(f"constant {x:.4g} becomes {y:.4g}")
+        elif abs(y) == 1 != abs(x) and fmt.bits < 32:
+            notes.append(f"constant {x:.7g} becomes {y:g}")
+    return notes
 
 
 def to_format(x: Any, fmt: Format, conversion: Conversion) -> Any:

@@ -20,7 +20,6 @@ from precision_lab.transforms.walker import (
     Operation,
     Value,
     are_constant,
-    is_in_library_function,
     is_in_stock_norm,
 )
 
@@ -88,8 +87,7 @@ class Survey:
                 self.fills.add(value.literal)
             elif value.literal is None and is_known(value) and is_float(value.array) and op.kind is not Kind.MATMUL:
                 self.fills.update(filter(None, [fill_of(np.asarray(value.array))]))
-            is_typed = op.equation and op.line and not op.kind.only_moves and not is_in_library_function(op.equation)
-            if value.literal is not None and is_odd_limit(value.literal) and is_typed:
+            if value.literal is not None and is_odd_limit(value.literal) and not op.is_stock:
                 self.odd_limits.add(value.literal)
 
     def _note_uncovered(self, op: Operation, operands: Sequence[Value]) -> None:

@@ -93,8 +93,7 @@ class Widening(Watcher):
         else:
             results = _in_fp32(op, self._as_read(op, operands, unrounded))
             results = results if is_selecting else self._rounded(op, operands, results)
-        excess = self._inherited(op, operands)
-        if excess:
+        if excess := self._inherited(op, operands):
             results, excess = self._with_range(op, operands, results, excess, rounds=not is_selecting)
         self._made[op] = _Made(is_selecting, excess, current_trace())
         return results

@@ -129,7 +129,7 @@ def emptying_a_row_in_a_loop(x):
     return jax.lax.scan(lambda h, _: (jax.nn.softmax(h + mask), None), x, length=2)[0]
 
 
-@pytest.mark.parametrize("fn", [emptying_a_row_in_a_loop, lambda x: jnp.where(KEEP, jnp.float32(X * 1e3), -1e9)])
+@pytest.mark.parametrize("fn", [emptying_a_row_in_a_loop, lambda x: jnp.where(KEEP, 0 * x + X * 1e3, -1e9)])
 def test_an_overflow_that_a_mask_never_meets_hides_nothing(fn):
     def both(params, x):
         return within("mask", fn, x), planted(params, x)

@@ -7,7 +7,6 @@ that a handler meets nothing but first-order operations.
 from jax.extend import core
 
 from precision_lab.transforms.walker.frames import is_in_stock_norm as is_in_stock_norm
-from precision_lab.transforms.walker.kernels import is_in_library_function as is_in_library_function
 from precision_lab.transforms.walker.kernels import is_in_statistic as is_in_statistic
 from precision_lab.transforms.walker.pieces import Piecewise as Piecewise
 from precision_lab.transforms.walker.values import FLOAT32 as FLOAT32

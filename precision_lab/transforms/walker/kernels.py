@@ -4,6 +4,7 @@ A kernel is known by a marker, by a role, or by the library function that the eq
 It is never guessed from the arithmetic: `x @ w + b`, written out, is two kernels in PyTorch too.
 """
 
+import functools
 import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -27,6 +28,11 @@ class Kernel(NamedTuple):
     is_linear: bool = False  # it has one product, so a second one begins another kernel
 
 
+@functools.cache
+def _fused(frame: str) -> re.Match[str] | None:
+    return _FUSED.search(frame)
+
+
 def kernel_of(eqn: Any, site: Site) -> Kernel | None:
     if marked := kernel_marked(str(eqn.source_info.name_stack)):
         return Kernel(marked, is_linear=marked[-1].endswith("linear"))
@@ -34,14 +40,14 @@ def kernel_of(eqn: Any, site: Site) -> Kernel | None:
         return Kernel("attention")
     frames = frames_of(eqn)
     for depth, (frame, _) in enumerate(frames):
-        if match := _FUSED.search(frame):
+        if match := _fused(frame):
             return Kernel((site.scope, frame, *frames[:depth]), is_linear=bool(match["linear"]))
     return None
 
 
 def is_in_library_function(eqn: Any) -> bool:
     """Whether it is part of a stock activation, attention or linear layer."""
-    return any(_FUSED.search(frame) for frame, _ in frames_of(eqn))
+    return any(_fused(frame) for frame, _ in frames_of(eqn))
 
 
 def is_in_statistic(op: Operation) -> bool:

@@ -56,6 +56,7 @@ class Operation:
     is_backward: bool = False  # it comes from a gradient that the function takes for itself
     line: str = ""  # `path:number` in the caller's code. That of a derivative is the line that it differentiates
     loop: Loop | None = None  # the innermost that it lies in
+    is_stock: bool = False  # it is part of a library's own activation, attention or linear layer
 
     @property
     def expression(self) -> int | None:

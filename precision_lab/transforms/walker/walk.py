@@ -56,6 +56,7 @@ class Walker:
     enclosure: str = ""
     loop: Loop | None = None
     line: str = ""
+    is_stock: bool = False
 
     def through(self, *interceptors: Interceptor | None) -> "Walker":
         """This walker with its handler wrapped in each of `interceptors`, from the inside out."""
@@ -122,7 +123,9 @@ class Walker:
             site = site.with_role("norm")
         if self.as_written:  # such code often has no scopes, and is mended line by line
             site = replace(site, line=short_line(line))
-        return replace(self, site=site, line=line, is_backward=self.is_backward or "transpose(" in name_stack)
+        is_backward = self.is_backward or "transpose(" in name_stack
+        is_stock = self.is_stock or is_in_library_function(eqn)
+        return replace(self, site=site, line=line, is_backward=is_backward, is_stock=is_stock)
 
     def _inside(self, eqn: Any) -> "Walker":
         name = eqn.primitive.name
@@ -172,8 +175,8 @@ class Walker:
         return Operation(self.site_of(eqn), name, operands, results, eqn, self.enclosure, self.is_fused, *self._whence)
 
     @property
-    def _whence(self) -> tuple[bool, str, Loop | None]:
-        return self.is_backward, self.line, self.loop
+    def _whence(self) -> tuple[bool, str, Loop | None, bool]:
+        return self.is_backward, self.line, self.loop, self.is_stock
 
     def _rebind(self, eqn: Any, operands: Sequence[Value]) -> tuple[list[Any], list[tuple[Operation, ...]]]:
         """The results of a loop, a cond or a remat whose bodies are walked behind their old signatures."""
