@@ -89,7 +89,7 @@ class Widening(Watcher):
         unrounded = [any(self._made[p].is_unrounded for p in v.producers if p in self._made) for v in operands]
         is_selecting = op.primitive in _SELECTING or _only_moves(op)
         if not any(unrounded) or op.kind is Kind.MATMUL or self._regime.accumulator.bits < 32:
-            results, is_selecting = handler(op, operands), False
+            results, is_selecting = list(handler(op, operands)), False
         else:
             results = _in_fp32(op, self._as_read(op, operands, unrounded))
             results = results if is_selecting else self._rounded(op, operands, results)

@@ -147,3 +147,16 @@ def test_both_studies_have_the_fault_among_their_findings(planted, inputs, tmp_p
     assert compared.summary.verdict.iloc[-1] == "broken"
     for run in compared, pl.run("checkpoint_audit", model=folder, out=tmp_path):
         assert f"NaN or infinite scales in {LAYER}.weight_scale" in " ".join(run.findings)
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("quick_compilation")
+def test_the_fused_reading_has_a_row_of_its_own(planted, inputs, tmp_path):
+    apart = planted("modelopt_nvfp4", f"{LAYER}.weight_scale_2", lambda x: 2 * x)
+    shared = planted("modelopt_nvfp4", tuple(f"1.mlp.{x}_proj.weight_scale_2" for x in ("gate", "up")), lambda x: 2 * x)
+    candidates = [{"model": apart, "name": "q"}, {"model": shared, "name": "shared"}]
+    keys = {"regimes": "fp32", "text": "bundled:paragraph", "max_tokens": 64, "out": tmp_path}
+    run = pl.run("kl_vs_fp32", model=inputs.pretrained.source.name, candidates=candidates, **keys)
+    kl = run.summary.set_index("regime").kl_mean
+    assert kl.index.tolist() == ["fp32", "q", "q+fused", "shared"]
+    assert kl["q+fused"] == kl["shared"] != kl["q"]

@@ -54,7 +54,7 @@ def with_candidates(
     )
 
 
-def about_quantised_model(identity: Mapping[str, Any]) -> list[str]:
+def about_model(identity: Mapping[str, Any]) -> list[str]:
     """A sentence if the reference itself has an adapter, and one if it is quantised."""
     adapted = [about_adapter("The model", identity["adapter"]["description"])] if "adapter" in identity else []
     if not (narrow := [dtype for dtype in identity["stored_dtypes"] if dtype not in UNQUANTISED]):

@@ -17,9 +17,9 @@ from precision_lab.evaluation.subjects import Measurement
 from precision_lab.numerics.regime import Regime
 from precision_lab.runs.verdicts import trips, verdicts_of
 from precision_lab.studies.base import Context, Outcome
-from precision_lab.studies.candidates import Opened, open_candidates
+from precision_lab.studies.candidates import Opened, open_candidates, with_fused_readings
 from precision_lab.studies.inputs import Inputs, describe_plan, open_any_inputs, open_inputs
-from precision_lab.studies.kl_vs_fp32.candidates import about_quantised_model, with_candidates
+from precision_lab.studies.kl_vs_fp32.candidates import about_model, with_candidates
 from precision_lab.studies.kl_vs_fp32.findings import display, findings, next_steps, notes
 from precision_lab.studies.kl_vs_fp32.keys import ComparisonConfig, Config
 from precision_lab.studies.kl_vs_fp32.routing import about_routing, with_routing
@@ -28,7 +28,7 @@ from precision_lab.studies.kl_vs_fp32.routing import about_routing, with_routing
 def run(config: Config, context: Context) -> Outcome:
     asked = config.model, config.text_spec, config.seq_len
     inputs: Inputs = open_inputs(*asked) if config.candidates else open_any_inputs(*asked, context.backend)
-    candidates = open_candidates(config.candidates, inputs)
+    candidates = with_fused_readings(open_candidates(config.candidates, inputs), inputs)
     outcome = compare(config, inputs, context, candidates)
     return with_candidates(outcome, inputs, config.regimes, candidates) if candidates else outcome
 
@@ -70,7 +70,7 @@ def compare(config: ComparisonConfig, inputs: Inputs, context: Context, candidat
             *findings(summary, verdicts, layers, budget),
             *fusion.values(),
             *about_routing(summary, routing),
-            *about_quantised_model(inputs.identity["model"]),
+            *about_model(inputs.identity["model"]),
         ],
         next_steps=next_steps(summary, config, inputs.windows),
         notes=notes(summary, budget),
