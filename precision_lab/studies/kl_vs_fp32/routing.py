@@ -35,16 +35,13 @@ def cells(row: Any) -> Cells:
 
 
 def about_routing(summary: pd.DataFrame, routing: pd.DataFrame | None) -> list[str]:
-    """A sentence for each regime with finite logits, and the way out if routing is most of any one's error."""
+    """A sentence for each regime with finite logits, and the study to run next if routing is most of any one's error."""
     if routing is None:
         return []
     rows = [row for row in summary[1:].itertuples() if not math.isnan(row.kl_routing + row.rerouted_share)]
     sentences = [_about(row, routing[routing.regime == row.regime]) for row in rows]
     if any(row.kl_routing_low > 0 and row.kl_routing > row.kl_arithmetic for row in rows):
-        sentences.append(
-            "The rule {role: router, format: fp32} removes the router's own rounding, but not the error in what it "
-            "reads. exp=find_policy tells whether that is enough."
-        )
+        sentences.append("This run has not tried a router in FP32. exp=find_policy tells whether that would be enough.")
     return sentences
 
 
