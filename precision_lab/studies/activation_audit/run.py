@@ -15,7 +15,6 @@ from precision_lab.analysis.verdicts import first_fault, tightest
 from precision_lab.data.windows import Window, make_batches
 from precision_lab.evaluation.audit import Audit, audit
 from precision_lab.evaluation.cures import Cure, is_cure, try_widening
-from precision_lab.evaluation.judge import judge
 from precision_lab.evaluation.programs import Programs
 from precision_lab.evaluation.residence import placed
 from precision_lab.evaluation.staged_subject import StagedSubject
@@ -36,7 +35,7 @@ def run(config: Config, context: Context) -> Outcome:
     audits = audit(subject, regimes, config.kl_budget, config.headroom)
     cures = [_cure(subject, regime, each, config.kl_budget) for regime, each in zip(regimes, audits, strict=True)]
     summary = pd.DataFrame(_row(each, cure, config.kl_budget) for each, cure in zip(audits, cures, strict=True))
-    doubts = [judge(each.measurement, config.kl_budget).doubts for each in audits]
+    doubts = [each.doubts for each in audits]
 
     operations = pd.concat([each.operations for each in audits], keys=summary.regime).reset_index("regime")
     operations = with_modules(operations.reset_index(drop=True), inputs.pretrained)
