@@ -1,6 +1,6 @@
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -103,12 +103,13 @@ def _opening(row: Any) -> str:
 
 def _cause(row: Any, operations: pd.DataFrame, cure: Cure | None, budget: float) -> str:
     if row.cause == "rounding":
+        tried = f"FP32 for {row.first_scope} helps most, and leaves an error of {scientific(row.kl_if_promoted)}."
         alone = "" if row.cause_confirmed else " No one part makes most of the error."
-        return about_rounding(row.first_scope, row.kl_if_promoted) + alone
+        return f"Rounding is the cause: {tried}{alone}"
     if pd.isna(row.cause):
         return f"Its peak is {magnitude(row.peak)} in {row.peak_scope}, a headroom of {scientific(row.headroom)}."
     named = "First at fault is" if row.cause_confirmed else "The first overflow is"
-    overflow = about_overflow(operations, row.first_scope, row.cause, _with_module, named)
+    overflow = f"{named} {_about_overflow(operations, row.first_scope, row.cause)}"
     if cure:
         return f"{overflow} {_about_cure(cure, operations, budget)}"
     if row.verdict in OVER_BUDGET:
@@ -140,14 +141,8 @@ def _about_cure(cure: Cure, operations: pd.DataFrame, budget: float) -> str:
     return " ".join(sentences)
 
 
-def about_rounding(part: str, left: float) -> str:
-    return f"Rounding is the cause: FP32 for {part} helps most, and leaves an error of {scientific(left)}."
-
-
-def about_overflow(
-    operations: pd.DataFrame, scope: str, cause: str, place: Callable[[Any], str], named: str = "First at fault is"
-) -> str:
-    """Of the first operation in `scope` with that `cause`. `place` says where a row lies."""
+def _about_overflow(operations: pd.DataFrame, scope: str, cause: str) -> str:
+    """The first operation in `scope` with that `cause`, and what becomes of it."""
     in_scope = operations[operations.scope == scope].reset_index(drop=True)
     fault = in_scope[in_scope.overflow == cause].iloc[0]
     how = f"reaches {magnitude(fault.peak)} in FP32, past what {fault.format} holds"
@@ -155,7 +150,7 @@ def about_overflow(
     note = "; ".join(note for note in fault.note.split("; ") if note != "no scope")
     earlier = in_scope.head(fault.name).itertuples()
     lost = [f"Before it, in {row.op}, the {each}." for row in earlier for each in _ZEROED.findall(row.note)]
-    opening = f"{named} {place(fault)}, which {how}" + (f" ({note})." if note else ".")
+    opening = f"{_with_module(fault)}, which {how}" + (f" ({note})." if note else ".")
     return " ".join([opening, EFFECTS[cause], *lost[-1:]])
 
 

@@ -35,7 +35,7 @@ def cells(row: Any) -> Cells:
 
 
 def about_routing(summary: pd.DataFrame, routing: pd.DataFrame | None) -> list[str]:
-    """A sentence for each regime with finite logits, and the study to run next if routing is most of any one's error."""
+    """A sentence for each regime with finite logits, and the study to run if routing is most of any one's error."""
     if routing is None:
         return []
     rows = [row for row in summary[1:].itertuples() if not math.isnan(row.kl_routing + row.rerouted_share)]
