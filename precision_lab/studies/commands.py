@@ -7,7 +7,18 @@ from precision_lab.runs.findings import with_code
 from precision_lab.studies.experiments import as_typed, get_experiment
 from precision_lab.studies.keys import StudyConfig
 
-_CARRIED = ("model", "text", "text_field", "encoding", "max_tokens", "seq_len", "store_tokens", "kl_budget", "platform")
+_CARRIED = (
+    "model",
+    "text",
+    "text_field",
+    "encoding",
+    "max_tokens",
+    "seq_len",
+    "store_tokens",
+    "kl_budget",
+    "headroom",
+    "platform",
+)
 
 
 def next_step(purpose: str, experiment: str, after: StudyConfig | None = None, **keys: Any) -> str:
