@@ -67,7 +67,7 @@ def _about_operation(cause: Cause, operations: pd.DataFrame) -> str:
     rows = here[(here.op == cause.op) & (here.phase == cause.phase)]
     place = place_of(cause.op or "", cause.scope or "")
     if cause.kind in EFFECTS:
-        fault = pd.concat([rows, here]).query("overflow == @cause.kind").iloc[0]
+        fault = pd.concat([here[here.overflow == cause.kind], here[here.past_range]]).iloc[0]
         how = f"reaches {magnitude(fault.peak)} in FP32," if fault.headroom < 1 else "takes a mask that is"
         what = f"{place}, which {how} past what {fault.format} holds"
     elif cause.kind == NARROWED and cause.buffer:

@@ -16,7 +16,7 @@ from precision_lab.api.causes import about_cause
 from precision_lab.api.table import Study, Table
 from precision_lab.errors import InputError, warn
 from precision_lab.evaluation import audit as auditing
-from precision_lab.evaluation.causes import LOGIC
+from precision_lab.evaluation.causes import LOGIC, NARROWED
 from precision_lab.evaluation.fixes import find_fix
 from precision_lab.evaluation.function_subject import FunctionSubject
 from precision_lab.evaluation.judge import judge
@@ -164,7 +164,9 @@ def audit(
     row = {"regime": resolved.name, **found.judgement, "cause_confirmed": found.cause.is_confirmed, "reason": reason}
     row |= {**found.measurement.figures, "reference": truth.name}
     verdict = findings.verdict_in_words(resolved.name, found.verdict, found.measurement, found.reasons, kl_budget)
-    has_a_fix = found.verdict in OVER_BUDGET and found.cause.kind != LOGIC
+    # No rule gives a constant back the digits that the function's own dtype took before tracing.
+    is_beyond_rules = found.cause.kind == LOGIC or (found.cause.kind == NARROWED and not found.by_witness)
+    has_a_fix = found.verdict in OVER_BUDGET and not is_beyond_rules
     options = {"kl_budget": kl_budget, "headroom": headroom, "logits": logits}
     outcome = Outcome(
         tables={"summary": pd.DataFrame([row]), "operations": found.operations.assign(verdict=found.verdict)},

@@ -16,7 +16,7 @@ from precision_lab.numerics.dtypes import cast, is_float, is_prng_key
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import ROLES
 from precision_lab.transforms.autocast import as_output, call_stored, walker_for, with_float64_for
-from precision_lab.transforms.modules import named_leaves, with_scoped_modules
+from precision_lab.transforms.modules import as_if_built_in, named_leaves, with_scoped_modules
 from precision_lab.transforms.probes import Probe, Trace
 from precision_lab.transforms.state import named_floats, with_updates
 from precision_lab.transforms.twins import uncast
@@ -28,7 +28,7 @@ class Call:
     """If `as_written`, narrow arguments are traced as they are, and otherwise as FP32."""
 
     fn: Callable[..., Any]
-    arrays: list[Any]
+    arrays: Sequence[Any]
     rebuild: Callable[[Sequence[Any]], Any]
     as_written: bool
     execute: Piecewise = dataclasses.field(default_factory=Piecewise)
@@ -60,7 +60,7 @@ class Call:
 
         def quietly(*args: Any) -> Any:  # the caller did not make this call, and is not to be warned about it
             with warnings.catch_warnings(action="ignore"):
-                return self.fn(*args)
+                return self.fn(*as_if_built_in(dtype, args))
 
         return dataclasses.replace(self, fn=quietly, arrays=[cast(x, dtype) for x in self.arrays], as_written=True)
 

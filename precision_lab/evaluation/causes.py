@@ -18,14 +18,14 @@ import pandas as pd
 
 from precision_lab.analysis.budgets import BROKEN_KL
 from precision_lab.analysis.outputs import Outputs
-from precision_lab.analysis.ranges import BACKWARD, FORWARD
+from precision_lab.analysis.ranges import BACKWARD, CLIPS, FORWARD
 from precision_lab.analysis.verdicts import first_fault
 from precision_lab.devices.products import PRODUCT_PRIMITIVES
 from precision_lab.evaluation.calls import Call
 from precision_lab.numerics.formats import BF16, FP32, Format, get_format
 from precision_lab.numerics.regime import Regime
 from precision_lab.transforms.originals import Originals
-from precision_lab.transforms.primitives import CONSTANT, KERNEL_INPUT, KERNEL_OUTPUT, kind_of
+from precision_lab.transforms.primitives import KERNEL_INPUT, KERNEL_OUTPUT, kind_of
 from precision_lab.transforms.walker import Handler, Operation, Value
 from precision_lab.transforms.widening import Place, Widening, rounds_narrowly
 
@@ -110,6 +110,7 @@ class Experiments:
                     if is_cured(left := self._error(_places([line, *others]))):
                         return dataclasses.replace(
                             Cause.seen(overflow),
+                            op=_spoken_of(overflow.op, line),
                             iteration=self._iteration(line, _places(others), is_cured, is_overflow=True),
                             left=left,
                             is_confirmed=True,
@@ -153,9 +154,9 @@ class Experiments:
         helping = _places(others)
         widened = helping | set(line)
         culprit = line[_last_that_cures(line, lambda later: is_cured(self._error(helping | set(later))))]
-        op, table = _spoken_of(culprit, line), None
+        op, table = _spoken_of(culprit.primitive, line), None
         if overflow is not None and overflow.past_range and line in self._lines_at(overflow):
-            kind, op = overflow.overflow, overflow.op
+            kind, op = overflow.overflow, _spoken_of(overflow.op, line)
         elif (restored := self._restored_in(line)) and not is_cured(self._error(widened, restores=False)):
             kind, op, table = NARROWED, culprit.primitive, next((x for x in restored if x.ndim), None)
         elif self._limits and is_cured(self._error(widened, to=BF16)):  # which has FP32's range, and fewer digits
@@ -179,7 +180,8 @@ class Experiments:
         self, line: Line, helping: Iterable[Place], is_cured: Callable[[float], bool], *, is_overflow: bool
     ) -> int | None:
         """The pass of its loop in which it first overflows, or else the one pass whose rounding is at fault."""
-        if not (loop := next(filter(None, (place.loop for place in line)), None)):
+        loop = next(filter(None, (place.loop for place in line)), None)
+        if not loop or not loop.runs:
             return None
 
         def trial(in_pass: Callable[[int], bool]) -> tuple[bool, int]:
@@ -215,10 +217,10 @@ class Experiments:
         return rows[(rows.scope == place.scope) & (rows.line == place.line)]
 
     def _fate_in(self, line: Line) -> str | None:
-        """That of an overflow which begins in it."""
+        """That of an overflow which begins in it. One that seemed harmless has been shown to clip."""
         rows = self._rows_of(line[0])
         fault = first_fault(0, rows[rows.past_range])
-        return None if fault is None else fault.overflow
+        return fault.overflow if fault is not None else CLIPS if (rows.headroom < 1).any() else None
 
     def _phase(self, place: Place) -> str:
         phases = set(self._rows_of(place).query("op == @place.primitive").phase)
@@ -254,12 +256,15 @@ def _source(line: Line) -> tuple[str, bool]:
     return line[0].line, line[0].is_backward
 
 
-def _spoken_of(culprit: Place, line: Line) -> str:
+def _spoken_of(culprit: str, line: Line) -> str:
     """A cast, or the edge of a kernel, stands for the product that it serves, or for what it rounds the result of."""
-    if culprit.primitive not in _CASTS and not kind_of(culprit.primitive).only_moves:
-        return culprit.primitive
-    primitives, place = [each.primitive for each in line], line.index(culprit)
+
+    def computes(name: str) -> bool:
+        return name not in _CASTS and not kind_of(name).only_moves
+
+    primitives = [each.primitive for each in line]
+    if computes(culprit) or culprit not in primitives:
+        return culprit
+    place = primitives.index(culprit)
     products = [name for name in primitives if name in PRODUCT_PRIMITIVES]
-    by_nearness = [*products, *reversed(primitives[:place]), *primitives[place:]]
-    computing = (name for name in by_nearness if name not in (*_CASTS, CONSTANT) and not kind_of(name).only_moves)
-    return next(computing, culprit.primitive)
+    return next(filter(computes, [*products, *reversed(primitives[:place]), *primitives[place:]]), culprit)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from precision_lab.analysis.budgets import HEADROOM
-from precision_lab.analysis.outputs import Outputs
+from precision_lab.analysis.outputs import Distance, Outputs
 from precision_lab.analysis.ranges import operations
 from precision_lab.analysis.ranking import nan_as_worst
 from precision_lab.analysis.verdicts import Peak, least_room
@@ -18,17 +18,18 @@ from precision_lab.evaluation.audit import Audit
 from precision_lab.evaluation.calls import Call
 from precision_lab.evaluation.causes import ARGUMENTS, Cause, Experiments
 from precision_lab.evaluation.guesses import Guesses
+from precision_lab.evaluation.headroom import can_overflow
 from precision_lab.evaluation.references import Reference, RegimeRun
 from precision_lab.evaluation.subjects import Measure, Measurement, Testimony, Unaided
 from precision_lab.evaluation.witnesses import (
     Crash,
     NarrowTracing,
+    Replica,
     Witness,
     function_witness,
     module_witness,
     narrow_tracing,
 )
-from precision_lab.numerics.formats import FP32
 from precision_lab.numerics.presets import fp32_like, get_regime, plain_cast
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import split_layer
@@ -100,15 +101,16 @@ class FunctionSubject:
         """That of its witness, if it has one. It is infinite where that crashes, or an output is not finite."""
         if isinstance(witness := self._witness(regime), Crash):
             return math.inf
-        return nan_as_worst(self._error_of(witness.outputs)) if witness else None
+        return nan_as_worst(self._distance_of(witness).error) if witness else None
 
     def investigate(self, regime: Regime, found: Audit) -> Audit:
         """With the cause that experiments confirm, if any: in the regime, or in what a worse witness really ran."""
         if not found.by_witness:
             return dataclasses.replace(found, cause=self._cause(regime, found.measurement.error) or found.cause)
-        as_written = get_regime("fp32")
-        replica = self._replica(regime)
-        if not replica or (error := self._error_of(replica.call.outputs(as_written))) <= self._budget:
+        if not (ran := self._replica(regime)):
+            return found
+        replica, as_written = self._of(ran.call), ran.regime
+        if (error := self._error_of(ran.call.outputs(as_written))) <= self._budget:
             return found
         cause = replica._cause(as_written, error, self._originals()) or self._blame_arguments(regime, error)
         if cause and self._module and cause.table is not None:
@@ -118,10 +120,10 @@ class FunctionSubject:
     def _cause(self, regime: Regime, error: float, originals: Originals | None = None) -> Cause | None:
         return Experiments(self.call, regime, self.operations(regime), self._error_of, originals).cause(error)
 
-    def _replica(self, regime: Regime) -> "FunctionSubject | None":
+    def _replica(self, regime: Regime) -> Replica | None:
         witness = self._witness(regime)
         try:
-            return self._of(witness.replica()) if isinstance(witness, Witness) and witness.replica else None
+            return witness.replica() if isinstance(witness, Witness) and witness.replica else None
         except InputError:  # in that dtype it does not export
             return None
 
@@ -171,7 +173,15 @@ class FunctionSubject:
         if changed:
             remarks.append(f"{changed:,} of {found.distance.figures['integers']:,} integer outputs change.")
         holds = not unaided or unaided.error <= self._budget
-        peak = subject._least_room(regime) if holds and _can_overflow(found.survey) else None
+        peak = None
+        if holds and (can_overflow(regime) or found.survey.written):
+            peaks = [subject._least_room(regime)]
+            # JAX rounds a total, and may a norm, that the regime leaves wide. PyTorch's kernels are the regime's.
+            if can_overflow(regime) and measured.witness and not self._module and (replica := self._replica(regime)):
+                peaks.append(self._of(replica.call)._least_room(replica.regime))
+            peak = min(filter(None, peaks), key=lambda each: each.headroom, default=None)
+        if plain_cast(regime) and not measured.witness and not self._module:
+            remarks.append("It has no witness, as its products do not follow the dtype of its arguments.")
         return dataclasses.replace(
             measured, remarks=remarks, changes_decisions=bool(changed), unaided=unaided, peak=peak
         )
@@ -198,9 +208,12 @@ class FunctionSubject:
             return Testimony(found.distance.error, found.distance.statement, "as written")
         if not isinstance(witness := self._witness(regime), Witness):
             return None
-        distance = self._truth.distance(witness.outputs)
+        distance = self._distance_of(witness)
         says_nothing = not witness.is_narrow and distance.error <= self._budget
         return None if says_nothing else Testimony(distance.error, distance.statement, witness.how)
+
+    def _distance_of(self, witness: Witness) -> Distance:
+        return self._truth.reading.distance(witness.reference or self._truth.outputs, witness.outputs)
 
     def _call_witness(self, regime: Regime) -> Witness | Crash | None:
         if self._module:
@@ -221,11 +234,3 @@ class FunctionSubject:
             return None
         alone = self._error_of(self.call.rounded_to(fmt.dtype).outputs(get_regime("fp32")))
         return Cause(ARGUMENTS, is_confirmed=True) if math.isnan(alone) or alone > error / 2 else None
-
-
-def _can_overflow(survey: Survey) -> bool:
-    """Whether any of it may run in a format with less range than FP32."""
-    regime = survey.regime
-    has_short_range = any(fmt.exponent_bits < FP32.exponent_bits for fmt in regime.formats)
-    encodings = [each for recipe in regime.recipes for each in (recipe.weights, recipe.activations) if each]
-    return has_short_range or any(each.cast_to for each in encodings) or bool(survey.written)

@@ -9,8 +9,9 @@ import jax
 from precision_lab.errors import InputError
 from precision_lab.evaluation.calls import Call
 from precision_lab.evaluation.module_calls import Bridged, invocation_of
-from precision_lab.evaluation.padding import Padding
+from precision_lab.evaluation.padding import GivenMasks
 from precision_lab.models.pytorch import is_module, is_tensor
+from precision_lab.numerics.presets import get_regime
 from precision_lab.transforms.modules import keywords_last
 
 if TYPE_CHECKING:
@@ -22,21 +23,21 @@ class Model:
     fn: Callable[..., Any]
     args: Sequence[Any]
     given: tuple[Sequence[Any], Mapping[str, Any]]  # the arguments and keywords as they came, for a twin to take
-    padding: Padding
+    masks: GivenMasks
     bridged: Bridged | None = None
 
     @classmethod
     def of(cls, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Model":
-        given, padding = (args, kwargs), Padding.of(fn, args, kwargs)
+        given, masks = (args, kwargs), GivenMasks.of(fn, args, kwargs)
         if invocation := invocation_of(fn, args, kwargs):
             bridged = Bridged.of(invocation)
-            return cls(bridged.fn.on_arrays, (bridged.fn.params, *bridged.fn.arrays), given, padding, bridged)
+            return cls(bridged.fn.on_arrays, (bridged.fn.params, *bridged.fn.arrays), given, masks, bridged)
         if any(is_tensor(leaf) or is_module(leaf) for leaf in jax.tree.leaves((args, kwargs))):
             raise InputError(
                 "A function that is written in PyTorch takes its module first, as in compare(fn, module, *tensors). "
                 "One that is written in JAX takes arrays, such as tensor.numpy()."
             )
-        return cls(*keywords_last(fn, args, kwargs), given, padding)
+        return cls(*keywords_last(fn, args, kwargs), given, masks)
 
     @property
     def invocation(self) -> "Invocation | None":
@@ -49,7 +50,11 @@ class Model:
             call, other = self.bridged.as_written(), other or replace(self.bridged.call, ignores_casts=True)
         else:
             call = replace(self._call(stateful=twin is None), as_written=as_written)
-        return replace(call, padding=self.padding), other and replace(other, padding=self.padding)
+        wide = other or replace(call, ignores_casts=True)
+        padding = self.masks.confirmed(
+            lambda arrays: replace(wide, arrays=arrays).outputs(get_regime("fp32")), wide.arrays
+        )
+        return replace(call, padding=padding), other and replace(other, padding=padding)
 
     def as_written(self) -> tuple[Callable[..., Any], Sequence[Any]]:
         """`fn` and `args`, but a PyTorch module in the dtypes that it has."""

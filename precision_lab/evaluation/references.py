@@ -45,7 +45,10 @@ class Reference:
         fp32, fp64 = get_regime("fp32"), get_regime("fp64")
         self._survey = Survey(fp32)
         self.fp32 = self._uncast = call.outputs(fp32, uncast(fp32), self._survey)
-        self._numbers = range(len(self._survey.narrowed))
+        # The twin that a 16-bit module gets has its scalars in full, but its buffers as they were rounded.
+        self._shares_tables = bool(twin and twin.ignores_casts)
+        narrowed = enumerate(self._survey.narrowed)
+        self._numbers = tuple(i for i, op in narrowed if op.results[0].shape or not self._shares_tables)
         if twin:
             self.fp32, exact = twin.outputs(fp32), twin.outputs(fp64, absorbing_masks)
             check_alike(self._uncast, self.fp32)
@@ -66,19 +69,20 @@ class Reference:
         outputs = self.call.outputs(regime, survey)
         survey.check_rules()
         distance = self.distance(outputs)
-        doubts = survey.about_uncovered() + survey.about_loss_scale() * survey.has_gradient
+        doubts = survey.about_uncovered()
+        if survey.has_gradient:
+            doubts += survey.about_loss_scale()
+        if survey.opaque and not self._twin:
+            doubts.append(f"The reference cannot widen {spell(survey.opaque)}, and shares its error. {_WAY_OUT}")
+        constant = self._suspect(outputs) if self._shares_tables or not self._twin else None
+        if constant:
+            doubts.append(describe(constant) if constant.equation else f"{describe(constant)} {_WAY_OUT}")
+        cause = _blamed(constant) if constant and has_nan(self._uncast) else None
         if self._twin:  # what is left once the function's casts are ignored was there before tracing
             inherited = self.distance(self._uncast).error
             is_to_blame = math.isnan(inherited) or self._budget < inherited > distance.error / 2
             cause = self._why_they_differ(self._twin, inherited) if is_to_blame else None
-            return RegimeRun(outputs, distance, survey, doubts, cause)
-        if survey.opaque:
-            doubts.append(f"The reference cannot widen {spell(survey.opaque)}, and shares its error. {_WAY_OUT}")
-        if constant := self._suspect(outputs):
-            doubts.append(describe(constant) + f" {_WAY_OUT}" * (not constant.equation))
-        return RegimeRun(
-            outputs, distance, survey, doubts, _blamed(constant) if constant and has_nan(self._uncast) else None
-        )
+        return RegimeRun(outputs, distance, survey, doubts, cause)
 
     def about_fp32(self) -> list[str]:
         if self.name == "fp32":
@@ -123,7 +127,7 @@ class Reference:
     def _most_sensitive(self, direction: int) -> Operation:
         """By bisection, since each trial is a compilation."""
 
-        def shift(numbers: range) -> float:
+        def shift(numbers: tuple[int, ...]) -> float:
             moved = self._nudged(direction, numbers)
             if has_nan(moved) or has_nan(self._uncast):
                 return float(has_nan(moved) != has_nan(self._uncast))
@@ -134,7 +138,7 @@ class Reference:
             numbers = max(numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :], key=shift)
         return self._survey.narrowed[numbers[0]]
 
-    def _run_nudged(self, direction: int, numbers: range) -> Outputs:
+    def _run_nudged(self, direction: int, numbers: tuple[int, ...]) -> Outputs:
         fp32 = get_regime("fp32")
         return self.call.outputs(fp32, uncast(fp32), nudged(DIRECTIONS[direction], numbers))
 

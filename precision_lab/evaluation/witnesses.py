@@ -4,8 +4,10 @@ A regime is traced in FP32, so it cannot see what follows the dtype: a buffer th
 the input's dtype, a mask that no longer fits.
 """
 
+import contextlib
 import dataclasses
 import functools
+import glob
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,25 +18,33 @@ from precision_lab.analysis.outputs import Outputs
 from precision_lab.errors import InputError
 from precision_lab.evaluation.calls import Call, named
 from precision_lab.evaluation.module_calls import as_written_call
-from precision_lab.numerics.formats import Format
-from precision_lab.numerics.presets import automatic_cast, get_regime, plain_cast
+from precision_lab.numerics.formats import FP32, Format
+from precision_lab.numerics.presets import AS_WRITTEN, automatic_cast, get_regime, plain_cast, regime_for_function
 from precision_lab.numerics.regime import Regime
-from precision_lab.numerics.sites import Site
+from precision_lab.numerics.rules import Rule
+from precision_lab.numerics.sites import ITSELF
 from precision_lab.transforms.originals import Originals
 from precision_lab.transforms.survey import Survey
 from precision_lab.transforms.twins import uncast
-from precision_lab.transforms.walker import Operation
 
 if TYPE_CHECKING:
     from precision_lab.models.pytorch.invocation import Invocation
+
+
+class Replica(NamedTuple):
+    """What a witness ran, as written, on which a cause can be sought."""
+
+    call: Call
+    regime: Regime = regime_for_function(AS_WRITTEN)
 
 
 @dataclass(frozen=True)
 class Witness:
     how: str  # as in `on float16 arguments`
     outputs: Outputs
-    replica: Callable[[], Call] | None = None  # what it ran, as written, on which a cause can be sought
+    replica: Callable[[], Replica] | None = None
     is_narrow: bool = True  # false for a function that widens its products itself, so that its pass says nothing
+    reference: Outputs | None = None  # its own, where it draws other random numbers than FP32 does
 
 
 class NarrowTracing(NamedTuple):
@@ -66,25 +76,21 @@ def function_witness(
 
     Whoever declares a role means the regime to keep it wide, so the witness does too.
     """
-    if not (fmt := plain_cast(regime)) or not narrow or not narrow.survey.written or narrow.draws:
+    if not (fmt := plain_cast(regime)) or not narrow or not narrow.survey.written or narrow.survey.opaque:
         return None
-    fp32, call, how = get_regime("fp32"), narrow.call, f"on {fmt.dtype.name} arguments"
-
-    def is_declared_wide(site: Site) -> bool:
-        return site not in narrow.survey.stock_norms and not regime.narrows(site.without_guesses())
-
-    def is_widened(op: Operation) -> bool:
-        return is_declared_wide(op.site)
-
-    if any(map(is_declared_wide, narrow.survey.written)):
-        restoring = originals().restoring(is_widened)
-        call = dataclasses.replace(call, beneath=lambda regime: [uncast(fp32, is_widened), restoring])
+    sites = (site.without_guesses() for site in narrow.survey.written if site not in narrow.survey.stock_norms)
+    declared = dict.fromkeys((site.scope, site.guard or site.roles[0]) for site in sites if not regime.narrows(site))
+    rules = tuple(Rule(scope=glob.escape(scope) + ITSELF, role=role, format=FP32) for scope, role in declared)
+    run_in = regime_for_function(AS_WRITTEN).model_copy(update={"rules": rules})
+    call, how = narrow.call, f"on {fmt.dtype.name} arguments"
+    if rules:
+        restoring = originals().restoring(lambda op: run_in.overrides_casts(op.site))
+        call = dataclasses.replace(call, beneath=lambda regime: [restoring])
         how += ", with the roles that it declares in FP32"
     is_narrow = narrow.survey.has_narrow_product or not narrow.survey.has_product
-    try:
-        return Witness(how, call.outputs(fp32), lambda: call, is_narrow)
-    except NotImplementedError:  # the device has no such kernel in that dtype, as for a Cholesky factorisation
-        return None
+    if narrow.draws:
+        return Witness(how, call.outputs(run_in), None, is_narrow, call.outputs(run_in, uncast(run_in)))
+    return Witness(how, call.outputs(run_in), lambda: Replica(call, run_in), is_narrow)
 
 
 class Crash(NamedTuple):
@@ -95,7 +101,7 @@ class Crash(NamedTuple):
 
 
 def module_witness(regime: Regime, invocation: "Invocation", call: Call) -> Witness | Crash | None:
-    """None where PyTorch cannot run it here: a quantised regime, or an operation that has no such kernel on a CPU."""
+    """None for a regime that PyTorch's dtypes cannot express, such as a quantised one."""
     try:
         found = _as_run(regime, invocation)
     except InputError:
@@ -103,17 +109,19 @@ def module_witness(regime: Regime, invocation: "Invocation", call: Call) -> Witn
     if not found:
         return None
     how, real = found
-    try:
-        outputs = call.padding.left_out(named(real.outputs()))
-    except InputError as error:
-        return None if isinstance(error.__cause__, NotImplementedError) else Crash(how, str(error))
 
     @functools.cache
-    def replica() -> Call:
-        return dataclasses.replace(as_written_call(real), padding=call.padding)
+    def replica() -> Replica:
+        return Replica(dataclasses.replace(as_written_call(real), padding=call.padding))
 
-    is_exported = plain_cast(regime) or automatic_cast(regime)
-    return Witness(how, outputs, replica if is_exported else None)
+    try:
+        outputs = call.padding.left_out(named(real.outputs_by_any_kernel()))
+    except InputError as error:
+        if isinstance(error.__cause__, NotImplementedError):  # a CPU lacks that kernel, and an accelerator may not
+            with contextlib.suppress(InputError):
+                return Witness(f"{how}, as JAX repeats it", replica().call.outputs(replica().regime), replica)
+        return Crash(how, str(error))
+    return Witness(how, outputs, replica if plain_cast(regime) or automatic_cast(regime) else None)
 
 
 def _as_run(regime: Regime, invocation: "Invocation") -> "tuple[str, Invocation] | None":

@@ -17,6 +17,7 @@ _ROOT_MARK = "^"
 _LINE_MARK = "#line"
 _KERNEL_MARK = "#kernel"
 _EQUINOX_CLASS = "eqx.nn."  # its layers name themselves so, which is of use only where their paths are unknown
+RECOMPUTED = "rematted_computation"  # JAX's name for the forward pass that `remat` runs again
 EXACT = "exact"  # a role that no rule can name
 
 # How the innermost scope of an unmarked model gives away its role: `LayerNorm_0`, `ln_f`, `rotary_emb`.
@@ -124,4 +125,4 @@ def roles_by_name(path: str) -> tuple[str, ...]:
 def _parts(name_stack: str) -> list[str]:
     # Transformations wrap what they touch, as in `transpose(jvp(mlp))/down`, and einsum pushes its subscripts.
     parts = re.sub(r"\w+\(|\)", "", name_stack).split("/")
-    return [part for part in parts if part and "->" not in part and "," not in part]
+    return [part for part in parts if part not in ("", RECOMPUTED) and "->" not in part and "," not in part]

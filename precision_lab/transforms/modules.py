@@ -44,6 +44,19 @@ def module_first(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[
     return in_layer_scopes(lambda model, *rest, **kwargs: getattr(model, method)(*rest, **kwargs)), (owner, *args)
 
 
+def as_if_built_in(dtype: Any, tree: Any) -> Any:
+    """`tree`, whose parameters were cast. An `nnx.Embed` would widen its own again, to the dtype it was built in."""
+
+    def rebuilt(model: Any) -> Any:
+        twin = nnx.clone(model, variables=False)
+        for _, module in nnx.iter_modules(twin):
+            if isinstance(module, nnx.Embed) and module.dtype == module.param_dtype:
+                module.dtype = dtype
+        return twin
+
+    return jax.tree.map(lambda leaf: rebuilt(leaf) if _is_module(leaf) else leaf, tree, is_leaf=_is_module)
+
+
 def parameter_name(path: Sequence[Any]) -> str:
     """Without the `params` that Linen puts first, and the `value` that NNX puts last."""
     keys = path[:-1] if path and path[-1] == jax.tree_util.GetAttrKey("value") else path

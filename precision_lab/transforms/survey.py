@@ -8,7 +8,7 @@ import numpy as np
 
 from precision_lab.numerics.dtypes import is_float, is_inexact, is_narrow_float
 from precision_lab.numerics.formats import FP32
-from precision_lab.numerics.masks import MASK_BELOW, fill_of, is_odd_limit
+from precision_lab.numerics.masks import LIMIT_BELOW, MASK_BELOW, fill_of, is_odd_limit
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import Site, fold_layers
 from precision_lab.transforms.casting import Treatment, treatment
@@ -23,7 +23,7 @@ from precision_lab.transforms.walker import (
     is_in_stock_norm,
 )
 
-_FILLING = ("select_n", "add", "sub", "max", "min", "pad", "concatenate", "scatter", "dynamic_update_slice")
+_FILLING = ("select_n", "add", "sub", "pad", "concatenate", "scatter", "dynamic_update_slice")
 
 
 @dataclass
@@ -58,8 +58,10 @@ class Survey:
             self._note_written(op, operands)
         elif how is Treatment.UNCOVERED and op.kind is not Kind.BITS:
             self._note_uncovered(op, operands)
-        self.narrowed += [op] * is_narrowed(op, operands)
-        self.wide_sums += [op] * is_wide_sum(self.regime, op, operands)
+        if is_narrowed(op, operands):
+            self.narrowed.append(op)
+        if is_wide_sum(self.regime, op, operands):
+            self.wide_sums.append(op)
         self._note_masks(op, operands)
         if op.equation and "norm" in op.site.roles and is_in_stock_norm(op.equation):
             self.stock_norms.add(op.site)
@@ -77,13 +79,15 @@ class Survey:
 
     def _note_written(self, op: Operation, operands: Sequence[Value]) -> None:
         self.written[op.site] = None
-        self.narrow_constants += [op] * (are_constant(operands) and not op.kind.only_moves)
+        if are_constant(operands) and not op.kind.only_moves:
+            self.narrow_constants.append(op)
 
     def _note_masks(self, op: Operation, operands: Sequence[Value]) -> None:
-        """A fill is put in place of values or added to them. What multiplies or divides data is none."""
+        """A fill is put in place of values or added to them. What scales or bounds data is none, short of a limit."""
         is_filling = op.primitive in _FILLING or (op.primitive == "mul" and are_constant(operands))
         for value in operands:
-            if value.literal is not None and is_filling and abs(value.literal) >= -MASK_BELOW:
+            size = abs(value.literal or 0)
+            if value.literal is not None and size >= (-MASK_BELOW if is_filling else -LIMIT_BELOW):
                 self.fills.add(value.literal)
             elif value.literal is None and is_known(value) and is_float(value.array) and op.kind is not Kind.MATMUL:
                 self.fills.update(filter(None, [fill_of(np.asarray(value.array))]))

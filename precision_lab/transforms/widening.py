@@ -107,16 +107,16 @@ class Widening(Watcher):
     def _widened(self, handler: Handler, op: Operation, operands: Sequence[Value]) -> list[Any]:
         read = [replace(value, array=cast(value.array, self._to.dtype)) for value in operands]
         results = [cast(y, self._to.dtype) for y in _in_fp32(op, read)]
-        if not (self._in_pass and op.loop) or Place.of(op) in self._always:
+        if not (self._in_pass and op.loop and op.loop.runs) or Place.of(op) in self._always:
             return results
-        return _where(self._is_widened_now(self._in_pass), results, handler(op, operands))
+        return _where(self._is_widened_now(self._in_pass, op.loop.runs), results, handler(op, operands))
 
-    def _is_widened_now(self, in_pass: Callable[[int], bool]) -> jax.Array:
+    def _is_widened_now(self, in_pass: Callable[[int], bool], runs: int) -> jax.Array:
         """A loop's body keeps its signature, so the host counts its passes."""
         counter = itertools.count()
 
         def ask() -> np.bool_:
-            count = next(counter)
+            count = next(counter) // runs
             self.passes = max(self.passes, count + 1)
             return np.bool_(in_pass(count))
 

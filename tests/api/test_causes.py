@@ -76,6 +76,29 @@ def test_the_pass_of_a_loop_is_the_index_of_its_slice(regime, size, cause, rever
     assert (found["first_line"], found["first_iteration"], found["cause"]) == (line_of(layer, "* 4"), 1, cause)
 
 
+def test_the_pass_is_that_of_the_outer_loop_and_unknown_under_a_branch():
+    def step(x, gain):
+        return x * gain / gain
+
+    def nested(gains, x):
+        return lax.scan(lambda x, gain: (lax.fori_loop(0, 3, lambda _, y: step(y, gain), x), None), x, gains)[0]
+
+    def branching(gains, x):
+        return lax.scan(lambda x, gain: (lax.cond(gain > 1, step, lambda x, _: x, x, gain), None), x, gains)[0]
+
+    gains = np.float32([1, 2, 6e4, 2])
+    assert [judged(fn, gains, X)["first_iteration"] for fn in (nested, branching)] == [2, None]
+
+
+def test_what_remat_computes_again_is_still_the_forward_pass():
+    found = judged(jax.grad(lambda x: jax.checkpoint(lambda x: jnp.log1p(jnp.exp(x)))(x).sum()), 20 * X)
+    assert [found[key] for key in ("first_op", "first_phase", "first_scope")] == ["exp", "forward", ""]
+
+
+def test_an_input_that_overflows_is_no_underflow():
+    assert judged(lambda x: jnp.minimum(x / 1e4, 10), np.float32([1, 7e4]))["cause"] == "clips"
+
+
 def test_a_running_total_is_at_fault_in_no_one_pass():
     def accumulate(w, batches):
         def step(total, x):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import precision_lab as pl
 from tests.functions import NARROW, distance, normal
@@ -52,9 +53,32 @@ def test_a_function_that_fixes_its_dtype_has_no_witness_and_is_not_said_to_pass_
     assert "within the budget" not in table.findings[0]
 
 
-def test_a_function_that_draws_in_its_input_dtype_has_no_witness():
-    row = compared(lambda x: x + jax.random.normal(jax.random.key(0), x.shape, x.dtype), X, regime="bf16")
-    assert row.verdict == "safe" and np.isnan(row.real_error)
+def counting(x):
+    return x * jnp.cos(jnp.arange(len(x), dtype=x.dtype))[:, None]
+
+
+@pytest.mark.heavy
+def test_a_draw_in_the_dtype_of_the_data_is_no_fault_and_hides_none():
+    def noisy(x):
+        return x + jax.random.normal(jax.random.key(0), x.shape, x.dtype) / 8
+
+    long = normal(0, 1000, 2)
+    assert compared(noisy, long, regime="bf16").verdict == "safe"
+    assert compared(lambda x: noisy(counting(x)), long, regime="bf16").verdict == "broken"
+
+
+@pytest.mark.heavy
+def test_an_embedding_of_nnx_follows_the_dtype_of_its_table():
+    model = nnx.Sequential(nnx.Embed(5, 2, rngs=nnx.Rngs(0)), counting)
+    assert compared(model, np.arange(1000) % 5, regime="bf16").verdict == "broken"
+
+
+def test_a_total_that_the_witness_rounds_needs_headroom_too():
+    assert compared(lambda x: x.sum() / 100, np.full(100, 600, np.float32)).verdict == "tight"
+
+
+def test_the_bound_of_a_clamp_is_no_mask():
+    assert compared(lambda x: jnp.clip(x * 1e3, -1e5, 0), np.float32([-1, -2, -500]), logits=None).verdict == "broken"
 
 
 @pytest.mark.parametrize(("headroom", "verdict"), [(8, "tight"), (3, "safe")])
@@ -180,6 +204,22 @@ class TestPadding:
             table = pl.compare(self.model, *args, regimes="bf16", logits=False, **keywords)
             assert (table.verdict[1], table.worst_error[1]) == ("safe", pytest.approx(by_hand))
             assert "2 of 6 positions are padding" in table.findings[0]
+
+    def test_is_not_believed_of_a_mask_that_is_true_at_the_padding(self):
+        def pooling(x, attention_mask):
+            return self.model(x, attention_mask) + jnp.where(attention_mask[..., None], 0, x).sum(1, keepdims=True)
+
+        def zeroing(x, attention_mask):
+            return jnp.where(attention_mask[..., None], 0, self.model(x, attention_mask))
+
+        for fn in (pooling, zeroing):
+            assert compared(fn, normal(0, 2, 3, 4), self.MASK, regime="bf16").verdict == "broken"
+
+    def test_is_left_out_of_one_number_for_each_token(self):
+        def scores(x, attention_mask):
+            return self.model(x, attention_mask)[..., 0]
+
+        assert compared(scores, normal(0, 2, 3, 4), self.MASK, regime="bf16").verdict == "safe"
 
     def test_of_an_encoder_hides_nothing_of_a_decoder(self):
         def translate(x, attention_mask, decoder_input_ids):

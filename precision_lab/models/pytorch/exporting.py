@@ -15,9 +15,10 @@ from torch._decomp import decomposition_table
 
 from precision_lab.errors import InputError
 from precision_lab.models.pytorch.aten import operation_for
+from precision_lab.models.pytorch.call_sites import annotating
 from precision_lab.models.pytorch.graph import Graph, Node, Ref, reachable, refusal
 from precision_lab.models.pytorch.refusals import first_line, not_exported
-from precision_lab.models.pytorch.regions import keep_regions, refusing_absent_devices
+from precision_lab.models.pytorch.regions import keep_regions, open_regions, refusing_absent_devices
 from precision_lab.models.pytorch.roles import with_roles
 from precision_lab.models.pytorch.tensors import as_plain, dtype_of, map_tensors, spec_of, tensors_in
 
@@ -48,14 +49,18 @@ def export(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     call: Callable[..., Any] = operator.call,
+    *,
+    with_lines: bool = False,
 ) -> Graph:
     """The graph of `call(module, *args, **kwargs)` at these shapes. No value is read, so the meta device will do."""
-    flat = Flat(module, args, kwargs or {}, call)
+    flat = Flat(module, args, kwargs or {}, annotating(call) if with_lines else call)
     tensors = [x.detach().clone() for x in tensors_in((args, kwargs))]  # one that is given twice is two inputs
     try:
         with refusing_absent_devices(), torch.random.fork_rng(devices=[]):
             program = torch.export.export(flat, tuple(tensors), strict=False)
             keep_regions(program)
+            if with_lines:
+                open_regions(program)
             program = program.run_decompositions(dict(_decompositions()))
     except InputError:
         raise

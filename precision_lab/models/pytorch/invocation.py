@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from precision_lab.errors import InputError
-from precision_lab.models.pytorch.call_sites import Intercepting, annotating
+from precision_lab.models.pytorch.call_sites import Intercepting
 from precision_lab.models.pytorch.exporting import copy_of, export
 from precision_lab.models.pytorch.graph import Graph, reachable
 from precision_lab.models.pytorch.refusals import first_line
@@ -86,7 +86,7 @@ class Invocation:
     @torch.inference_mode(False)
     def exported(self) -> Graph:
         try:
-            return export(self.module, *self._inputs(), annotating(self.call))
+            return export(self.module, *self._inputs(), self.call, with_lines=True)
         except InputError as error:
             if error.__cause__:  # the module may not take these inputs at all, which is the better thing to say
                 self.outputs()
@@ -96,6 +96,14 @@ class Invocation:
         """PyTorch's own, in plain containers."""
         with self._running() as run, torch.no_grad():
             return jax.tree.map(to_numpy, run())
+
+    def outputs_by_any_kernel(self) -> Any:
+        """`outputs`, by PyTorch's own kernels where oneDNN has none for this processor, as for a 16-bit LSTM."""
+        try:
+            return self.outputs()
+        except InputError:
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                return self.outputs()
 
     def gradients(self, loss_of: Callable[[Any], Any], paths: Collection[str]) -> dict[str, np.ndarray]:
         """PyTorch's own, of `loss_of` the outputs, for the parameters at `paths`."""

@@ -23,21 +23,27 @@ def keep_regions(program: torch.export.ExportedProgram) -> None:
                 raise RuntimeError(f"Disabling autocast for {node.args[0]}")  # in the words of that warning
             if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
                 _detach_results(part.get_submodule(node.args[1].target))
-    for node in list(program.graph.nodes):
-        if node.target is torch.ops.higher_order.wrap_with_autocast and node.args[2]:
-            _open_up(program, node)
+
+
+def open_regions(program: torch.export.ExportedProgram) -> None:
+    """Puts each region's nodes in its place. Decomposed as one call, they would lose their modules and lines."""
+    regions = (torch.ops.higher_order.wrap_with_autocast, torch.ops.higher_order.wrap_with_set_grad_enabled)
+    while region := next((node for node in program.graph.nodes if node.target in regions), None):
+        _open_up(program, region)
 
 
 def _open_up(program: torch.export.ExportedProgram, region: torch.fx.Node) -> None:
-    """Puts an autocast region's nodes in its place. Decomposed as one call, they would lose their modules and lines."""
     outer, graph = program.graph_module, program.graph
-    *settings, attribute = region.args[:5]
+    is_autocast = region.target is torch.ops.higher_order.wrap_with_autocast
+    count = 4 if is_autocast else 1  # of its settings, which its body and then its operands follow
+    settings, (attribute, *operands) = region.args[:count], region.args[count:]
     inner = outer.get_submodule(attribute.target)
-    copies = dict(zip(inner.graph.find_nodes(op="placeholder"), region.args[5:], strict=True))
+    copies = dict(zip(inner.graph.find_nodes(op="placeholder"), operands, strict=True))
     with graph.inserting_before(region):
-        mode = graph.call_function(torch.amp.autocast_mode._enter_autocast, tuple(settings))
+        mode = graph.call_function(torch.amp.autocast_mode._enter_autocast, settings) if is_autocast else None
         results = graph.graph_copy(inner.graph, copies)
-        graph.call_function(torch.amp.autocast_mode._exit_autocast, (mode,))
+        if mode:
+            graph.call_function(torch.amp.autocast_mode._exit_autocast, (mode,))
     for node in inner.graph.find_nodes(op="get_attr"):  # regions within it
         copies[node].target = f"{attribute.target}_{node.target}"
         outer.add_module(copies[node].target, inner.get_submodule(node.target))

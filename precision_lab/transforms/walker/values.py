@@ -29,8 +29,11 @@ class Value:
 
 @dataclass(frozen=True)
 class Loop:
+    """The outermost around an operation."""
+
     length: int | None = None  # which only a scan knows
     is_reversed: bool = False
+    runs: int | None = 1  # of the operation in each pass. Under a `cond` or an inner `while` that is unknown
 
     def index(self, count: int) -> int:
         """Which pass it is in, after so many. A scan's is the index of its slice, in the backward pass too."""
@@ -55,7 +58,7 @@ class Operation:
     is_fused: bool = False  # it lies inside a kernel, whose edges are operations of their own
     is_backward: bool = False  # it comes from a gradient that the function takes for itself
     line: str = ""  # `path:number` in the caller's code. That of a derivative is the line that it differentiates
-    loop: Loop | None = None  # the innermost that it lies in
+    loop: Loop | None = None
     is_stock: bool = False  # it is part of a library's own activation, attention or linear layer
 
     @property

@@ -14,7 +14,7 @@ from jax.extend import core, source_info_util
 from precision_lab.errors import InputError
 from precision_lab.numerics.dtypes import cast, is_float, is_narrow_float, is_wide_float
 from precision_lab.numerics.sites import ROLES, TOP, Site, short_line
-from precision_lab.transforms.markers import descend, with_implied_role
+from precision_lab.transforms.markers import RECOMPUTED, descend, with_implied_role
 from precision_lab.transforms.primitives import CONSTANT, KERNEL_INPUT, KERNEL_OUTPUT, Kind, Origin, kind_of
 from precision_lab.transforms.walker import derivatives, origins
 from precision_lab.transforms.walker.frames import callers_line, is_in_stock_norm
@@ -123,14 +123,20 @@ class Walker:
             site = site.with_role("norm")
         if self.as_written:  # such code often has no scopes, and is mended line by line
             site = replace(site, line=short_line(line))
-        is_backward = self.is_backward or "transpose(" in name_stack
+        is_backward = (self.is_backward or "transpose(" in name_stack) and RECOMPUTED not in name_stack
         is_stock = self.is_stock or is_in_library_function(eqn)
         return replace(self, site=site, line=line, is_backward=is_backward, is_stock=is_stock)
 
     def _inside(self, eqn: Any) -> "Walker":
         name = eqn.primitive.name
-        loop = Loop(eqn.params.get("length"), eqn.params.get("reverse", False)) if name in LOOPS else self.loop
-        return self if name == "remat2" else replace(self, enclosure=name, loop=loop)
+        if name == "remat2":
+            return self
+        loop, length = self.loop, eqn.params.get("length")
+        if loop:
+            loop = replace(loop, runs=loop.runs and length and loop.runs * length)
+        elif name in LOOPS:
+            loop = Loop(length, eqn.params.get("reverse", False))
+        return replace(self, enclosure=name, loop=loop)
 
     def step(self, eqn: Any, operands: Sequence[Value]) -> list[Value]:
         name = eqn.primitive.name

@@ -65,6 +65,35 @@ def test_a_module_that_raises_once_it_is_cast_gets_no_pass(torch):
     assert found["verdict"] == "unverified" and "could not be run after .to(torch.float16)" in found["reason"]
 
 
+def test_a_buffer_that_was_cast_before_the_call_is_doubted(torch, modules, late):
+    x, positions = late
+    found = judged(modules.Waves().bfloat16(), x.bfloat16(), positions, regime="as_written")
+    assert found["verdict"] == "unverified" and "A table was rounded to bfloat16" in found["reason"]
+
+
+def test_a_region_without_gradients_keeps_its_scopes_and_lines(torch, modules, late):
+    @torch.no_grad()
+    def call(model, *inputs):
+        with torch.autocast("cpu", enabled=False):
+            return model[0](*inputs)
+
+    table = pl.explain(call, torch.nn.ModuleList([modules.Waves()]), *late, regime="bf16_fused")
+    assert set(table.scope) == {"0", "0.layer"} and line_of(modules.Waves, "angles =") in set(table.line)
+
+
+def test_a_kernel_that_the_cpu_lacks_hides_nothing(torch, modules):
+    def pooled(model, x):
+        return torch.nn.functional.avg_pool3d(model(x)[None, None], 1)
+
+    assert pl.compare(pooled, modules.Ramp(), torch.randn(900, 4), regimes="bf16_fused").verdict[1] == "broken"
+
+
+@pytest.mark.parametrize("regime", ["bf16_fused", "bf16_amp", "fp16_amp"])
+def test_a_stock_lstm_keeps_a_real_verdict(torch, regime):
+    row = pl.compare(torch.nn.LSTM(4, 4), torch.randn(3, 2, 4), regimes=regime, kl_budget=0.02).iloc[1]
+    assert row.verdict == "safe" and row.real_error > 0
+
+
 def test_the_function_of_a_module_follows_the_dtype_of_its_arguments(torch, modules, late):
     fn, params = pl.from_torch(modules.Waves(), *late)
     gradient = jax.grad(lambda *args: fn(*args).astype("float32").sum())
