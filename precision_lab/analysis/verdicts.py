@@ -37,8 +37,8 @@ def first_fault(error: float, operations: pd.DataFrame) -> pd.Series | None:
 
 
 def least_room(operations: pd.DataFrame) -> Peak | None:
-    """Of the operations that matter, the one nearest its ceiling, in any format."""
-    rows = by_headroom(operations)
+    """Of the operations that matter, the one nearest its ceiling, in any format. FP32's infinities are by design."""
+    rows = by_headroom(operations[operations.peak != math.inf])
     return Peak.of(rows.iloc[0]) if len(rows) else None
 
 

@@ -54,7 +54,8 @@ class GivenMasks:
     def confirmed(self, outputs_on: Callable[[Sequence[Any]], Outputs], arrays: Sequence[Any]) -> Padding:
         """A name is only a guess. It is padding if other inputs there leave the outputs at real tokens as they were."""
         masks = [mask for mask in (self.mask, self.decoder_mask) if mask is not None]
-        outputs, found = outputs_on(arrays) if masks else {}, {}
+        outputs = outputs_on(arrays) if masks else {}
+        found: dict[str, np.ndarray] = {}
         for mask in masks:
             paths = [path for path, y in outputs.items() if self._mask_for(path) is mask and y.shape[:2] == mask.shape]
             moved = outputs_on([_refilled(x, mask, masks) for x in arrays]) if paths else {}

@@ -85,7 +85,7 @@ def function_witness(
     call, how = narrow.call, f"on {fmt.dtype.name} arguments"
     if rules:
         restoring = originals().restoring(lambda op: run_in.overrides_casts(op.site))
-        call = dataclasses.replace(call, beneath=lambda regime: [restoring])
+        call = dataclasses.replace(call, around=[restoring])
         how += ", with the roles that it declares in FP32"
     is_narrow = narrow.survey.has_narrow_product or not narrow.survey.has_product
     if narrow.draws:

@@ -24,7 +24,7 @@ def get_regime(spec: RegimeLike) -> Regime:
     >>> get_regime("BFloat16").name
     'bf16'
     >>> get_regime({"name": "mine", "base": "fp16", "rules": [{"role": "head", "format": "fp32"}]}).rules
-    (Rule(scope=None, role='head', format=Format(name='fp32', ...), recipe=None, operands=None),)
+    (Rule(scope=None, role='head', line=None, format=Format(name='fp32', ...), recipe=None, operands=None),)
     """
     if isinstance(spec, Regime):
         return spec

@@ -77,7 +77,7 @@ def call_stored(
 
 def _strongly_typed(x: Any) -> Any:
     """A regime that narrows a parameter fixes its dtype. So all do, or they would trace different programs."""
-    return jax.lax.convert_element_type(x, x.dtype) if isinstance(x, jax.Array) and x.weak_type else x
+    return jax.lax.convert_element_type(x, x.dtype) if isinstance(x, jax.Array) and is_inexact(x) and x.weak_type else x
 
 
 def walker_for(regime: Regime, scope: str = "", intercept: Interceptor | None = None) -> Walker:

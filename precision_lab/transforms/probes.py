@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from precision_lab.numerics.dtypes import is_float, is_inexact
+from precision_lab.numerics.dtypes import is_float, is_inexact, is_wide_float
 from precision_lab.numerics.extremes import extremes, reduce_jointly
 from precision_lab.numerics.formats import FP32, Format
 from precision_lab.numerics.quantizer import Quantizer
@@ -141,7 +141,8 @@ class Probe(Watcher):
         results = handler(op, operands)
         floats = [value for value in operands if is_inexact(value.array)]
         fmt = format_of(self._regime, op, operands)
-        narrows = op.primitive == "convert_element_type" and fmt is not None and fmt.bits < 32
+        is_own_cast = op.primitive == "convert_element_type" and treatment(op, operands) is Treatment.AS_WRITTEN
+        narrows = is_own_cast and not is_wide_float(op.results[0])
         if op.kind.only_moves and not narrows:
             if len(floats) == 1:
                 self._nodes_of[op] = self._makers(floats[0])

@@ -77,6 +77,10 @@ def test_a_total_that_the_witness_rounds_needs_headroom_too():
     assert compared(lambda x: x.sum() / 100, np.full(100, 600, np.float32)).verdict == "tight"
 
 
+def test_an_infinity_by_design_takes_no_headroom():
+    assert compared(lambda x: jnp.where(x > 0, x, jnp.inf).min(), X).verdict == "safe"
+
+
 def test_the_bound_of_a_clamp_is_no_mask():
     assert compared(lambda x: jnp.clip(x * 1e3, -1e5, 0), np.float32([-1, -2, -500]), logits=None).verdict == "broken"
 

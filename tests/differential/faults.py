@@ -11,14 +11,15 @@ MARK = "  # planted"
 class Fault:
     step: Step  # its faulty line ends in MARK
     cure: Step
-    phase: str = "forward"
+    needs_gradient: bool = False  # the forward pass alone shows nothing
+    phase: str = "forward"  # of the operation at fault
     iteration: int | None = None
 
 
-def _in_line(kind, expression, before=(), phase="forward"):
+def _in_line(kind, expression, before=(), **traits):
     step = Step(kind, [*before, f"x = {expression}{MARK}"])
     cure = [*before, "dtype, x = x.dtype, x.$to($xp.float32)", f"x = ({expression}).$to(dtype)"]
-    return Fault(step, replace(step, lines=cure), phase)
+    return Fault(step, replace(step, lines=cure), **traits)
 
 
 def square(draw):
@@ -48,7 +49,12 @@ def rounded_bound(draw):
 
 def underflow_in_a_derivative(draw):
     expression = f"x + $xp.sqrt((({draw.any(1e-5, 2e-5)} * x) ** 2).sum(-1, keepdims=True))"
-    return _in_line("underflow_in_a_derivative", expression)  # only FP32 for the forward square cures it
+    return _in_line("underflow_in_a_derivative", expression, needs_gradient=True)  # the forward square is at fault
+
+
+def overflow_in_a_derivative(draw):
+    expression = f"x + 1e-3 * ({draw.any(1e-3, 2e-3)} + 1e-4 * $xp.tanh(x)) ** -1"  # which has the power −2
+    return _in_line("overflow_in_a_derivative", expression, needs_gradient=True, phase="backward")
 
 
 def running_total(draw):
@@ -83,4 +89,5 @@ FAULTS = [
     (underflow_in_a_derivative, ["fp16"]),
     (running_total, ["bf16"]),
     (bad_pass, ["fp16"]),
+    (overflow_in_a_derivative, ["fp16"]),
 ]

@@ -69,13 +69,11 @@ def planted_program(seed, framework):
     draw = Draw(choices, choices.choice(formats), framework == "torch")
     fault = plant(draw)
     before = choices.choice([steps.linear, steps.stock_norm, steps.attention, steps.handwritten_norm])(draw)
-    if fault.phase == "backward":
+    if fault.needs_gradient:
         before = steps.linear(draw)
     after = choices.choice([steps.linear, steps.rotary, steps.large_product])(draw)
     naming = Naming(has_scopes=choices.random() < 0.5)
-    program = Program(
-        seed, framework, (before, fault.step, after), draw.format, fault.phase == "backward", naming=naming
-    )
+    program = Program(seed, framework, (before, fault.step, after), draw.format, fault.needs_gradient, naming=naming)
     if choices.random() < 0.5:
         program = disguised(program)
     return program, replace(program, steps=(before, fault.cure, after)), fault

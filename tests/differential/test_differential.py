@@ -63,6 +63,7 @@ def test_what_is_really_sound_passes(kind, seed):
         case("planted_jax", 0, "square"),
         case("planted_jax", 2, "cancellation"),
         case("planted_jax", 7, "bad_pass"),
+        case("planted_jax", 8, "overflow_in_a_derivative"),
         case("planted_linen", 5, "underflow_in_a_derivative"),
         case("planted_linen", 6, "running_total"),
         case("planted_torch", 1, "product"),

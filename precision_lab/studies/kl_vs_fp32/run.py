@@ -89,8 +89,8 @@ def _with_verdicts(summary: pd.DataFrame, verdicts: Sequence[Verdict], peaks: Se
         verdict=[verdict.name for verdict in verdicts],
         reason=[" ".join(verdict.reasons) for verdict in verdicts],
         peak=[peak.size if peak else math.nan for peak in peaks],
-        peak_scope=[peak.scope if peak else "" for peak in peaks],
-        peak_op=[peak.op if peak else "" for peak in peaks],
+        peak_scope=pd.Series([peak and peak.scope for peak in peaks], dtype="str"),
+        peak_op=pd.Series([peak and peak.op for peak in peaks], dtype="str"),
         headroom=[peak.headroom if peak else math.nan for peak in peaks],
     )
 
