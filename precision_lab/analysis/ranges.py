@@ -190,8 +190,7 @@ def _is_backward(nodes: tuple[Node, ...]) -> list[bool]:
     """True for the backward pass, and for what JAX works out for it on the way forward, such as 1 / (2√x)."""
     is_backward, readers = [node.is_backward for node in nodes], _readers(nodes)
     for i in reversed(range(len(nodes))):
-        is_added = nodes[i].follows not in ("", nodes[i].primitive)  # and not the same again, as under remat
-        if is_added and readers[i] and not nodes[i].escapes:
+        if nodes[i].follows and readers[i] and not nodes[i].escapes:
             is_backward[i] |= all(is_backward[j] for j in readers[i])
     return is_backward
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -135,7 +135,7 @@ class Probe(Watcher):
         self._bodies: list[dict[int, Any]] = []  # those being traced: for each node, if its operands are finite
         self._from_loops: dict[tuple[int, ...], np.ndarray] = {}  # by the nodes of a body
         self._fresh: set[int] = set()
-        self._expressions: dict[int, Operation] = {}
+        self._expressions: dict[Hashable, Operation] = {}
 
     def __call__(self, handler: Handler, op: Operation, operands: Sequence[Value]) -> Sequence[Any]:
         results = handler(op, operands)

@@ -57,6 +57,7 @@ class Walker:
     loop: Loop | None = None
     line: str = ""
     is_stock: bool = False
+    is_recomputed: bool = False
 
     def through(self, *interceptors: Interceptor | None) -> "Walker":
         """This walker with its handler wrapped in each of `interceptors`, from the inside out."""
@@ -123,9 +124,14 @@ class Walker:
             site = site.with_role("norm")
         if self.as_written:  # such code often has no scopes, and is mended line by line
             site = replace(site, line=short_line(line))
-        is_backward = (self.is_backward or "transpose(" in name_stack) and RECOMPUTED not in name_stack
-        is_stock = self.is_stock or is_in_library_function(eqn)
-        return replace(self, site=site, line=line, is_backward=is_backward, is_stock=is_stock)
+        return replace(
+            self,
+            site=site,
+            line=line,
+            is_backward=(self.is_backward or "transpose(" in name_stack) and RECOMPUTED not in name_stack,
+            is_stock=self.is_stock or is_in_library_function(eqn),
+            is_recomputed=self.is_recomputed or RECOMPUTED in name_stack,
+        )
 
     def _inside(self, eqn: Any) -> "Walker":
         name = eqn.primitive.name
@@ -158,7 +164,7 @@ class Walker:
 
     def mark(self, primitive: str, site: Site, aval: Any, value: Value) -> Value:
         """`value`, once it has been through one of the walker's own operations."""
-        op = Operation(site, primitive, [aval], [aval], None, self.enclosure, False, *self._whence)
+        op = Operation(site, primitive, [aval], [aval], **self._whence())
         origin = Origin.DATA if value.origin is Origin.SUM else value.origin
         return replace(value, array=self.handler(op, [value])[0], origin=origin, producers=(op,))
 
@@ -178,11 +184,12 @@ class Walker:
                 "unnoticed. Transform the function inside it instead, or use a plain JAX equivalent."
             )
         operands, results = ([var.aval for var in variables] for variables in (eqn.invars, eqn.outvars))
-        return Operation(self.site_of(eqn), name, operands, results, eqn, self.enclosure, self.is_fused, *self._whence)
+        return Operation(self.site_of(eqn), name, operands, results, eqn, is_fused=self.is_fused, **self._whence())
 
-    @property
-    def _whence(self) -> tuple[bool, str, Loop | None, bool]:
-        return self.is_backward, self.line, self.loop, self.is_stock
+    def _whence(self) -> dict[str, Any]:
+        """What an operation takes from the place that the walk has reached."""
+        names = ("enclosure", "is_backward", "line", "loop", "is_stock", "is_recomputed")
+        return {name: getattr(self, name) for name in names}
 
     def _rebind(self, eqn: Any, operands: Sequence[Value]) -> tuple[list[Any], list[tuple[Operation, ...]]]:
         """The results of a loop, a cond or a remat whose bodies are walked behind their old signatures."""
