@@ -187,10 +187,16 @@ def _readers(nodes: Iterable[Node]) -> dict[int, list[int]]:
 
 
 def _is_backward(nodes: tuple[Node, ...]) -> list[bool]:
-    """True for the backward pass, and for what JAX works out for it on the way forward, such as 1 / (2√x)."""
+    """True for the backward pass, and for what JAX works out for it on the way forward, such as 1 / (2√x).
+
+    Only the backward pass reads such a value, and it is never the first that its line computes.
+    """
     is_backward, readers = [node.is_backward for node in nodes], _readers(nodes)
-    for i in reversed(range(len(nodes))):
-        if nodes[i].follows and readers[i] and not nodes[i].escapes:
+    firsts = {
+        (node.site.scope, node.line): i for i, node in reversed(list(enumerate(nodes))) if node.primitive != INPUT
+    }
+    for i in sorted(set(range(len(nodes))) - set(firsts.values()), reverse=True):
+        if readers[i] and not (nodes[i].escapes or nodes[i].is_surely_forward):
             is_backward[i] |= all(is_backward[j] for j in readers[i])
     return is_backward
 

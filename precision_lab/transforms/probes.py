@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,6 +57,7 @@ class Node:
     notes: tuple[str, ...] = ()
     line: str = ""
     is_backward: bool = False
+    is_surely_forward: bool = False  # it is a scalar, as a loss is, or `remat` computes it again
     follows: str = ""  # the first operation of the same expression, of which it may be part of the derivative
 
     @property
@@ -135,7 +136,7 @@ class Probe(Watcher):
         self._bodies: list[dict[int, Any]] = []  # those being traced: for each node, if its operands are finite
         self._from_loops: dict[tuple[int, ...], np.ndarray] = {}  # by the nodes of a body
         self._fresh: set[int] = set()
-        self._expressions: dict[Hashable, Operation] = {}
+        self._expressions: dict[int, Operation] = {}
 
     def __call__(self, handler: Handler, op: Operation, operands: Sequence[Value]) -> Sequence[Any]:
         results = handler(op, operands)
@@ -166,6 +167,7 @@ class Probe(Watcher):
                 notes=tuple(destroyed_constants(fmt, self._regime, op, operands)) if fmt else (),
                 line=op.line,
                 is_backward=op.is_backward,
+                is_surely_forward=op.is_recomputed or not op.results[0].shape,
                 follows=self._follows(op),
             ).under(self._regime)
             self._nodes_of[op] = (self._add(node, _reading_of(results[0]), read),)

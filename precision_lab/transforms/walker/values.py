@@ -1,7 +1,7 @@
 """What a handler is given: an operation, and the values that it reads."""
 
 import abc
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -63,10 +63,10 @@ class Operation:
     is_recomputed: bool = False  # it is part of the forward pass, which `remat` runs again
 
     @property
-    def expression(self) -> Hashable:
-        """Equal for an operation and for those that differentiation makes of it, as long as they are alive."""
+    def expression(self) -> int | None:
+        """Equal for an operation and for most that differentiation makes of it, as long as they are alive."""
         traceback = self.equation.source_info.traceback if self.equation else None
-        return (id(traceback), self.is_recomputed) if traceback else None
+        return id(traceback) if traceback else None
 
     @property
     def kind(self) -> Kind:
