@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from precision_lab.data.folders import list_files
 from precision_lab.errors import InputError
 
 _AS_TEXT, _AS_CSV, _UNPACK = "Save it as plain text", "Save it as CSV", "Unpack it, and name what it holds"
@@ -41,11 +40,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-
-
-def data_files(root: Path) -> list[Path]:
-    """The file itself, or a folder's files in order of name, less those that are no data."""
-    return list_files(root).files
 
 
 def suffix_of(path: Path) -> str:

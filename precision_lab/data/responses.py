@@ -13,7 +13,9 @@ import pydantic
 from pydantic import AliasChoices, Field, StrictFloat, StrictInt
 from tokenizers import Tokenizer
 
-from precision_lab.data.files import data_files, read_characters
+from precision_lab.data.files import read_characters
+from precision_lab.data.folders import list_files
+from precision_lab.data.omissions import Omissions
 from precision_lab.data.rollouts import NOT_GIVEN, PLACEHOLDER, Rollout
 from precision_lab.data.rows import json_values
 from precision_lab.errors import InputError
@@ -70,14 +72,16 @@ class _Response(pydantic.BaseModel):
     prompt: _Ids | str | None = None  # the request's, which no server sends back
 
 
-def read_saved(name: str, encoding: str) -> list[tuple[str, Any]]:
+def read_saved(name: str, encoding: str, omissions: Omissions) -> list[tuple[str, Any]]:
     """The rows of a file or of a folder's files, each with where it lies."""
     if "://" in name:  # which is not repeated, as it may hold a password
         raise InputError("rollouts= takes a file or a folder, and no URL. Give a server as endpoint=.")
     if not (root := Path(name).expanduser()).exists():
         raise InputError(f"There is no file {name}. Give rollouts= a JSON Lines file with rows like {_EXAMPLE}.")
     rows: list[tuple[str, Any]] = []
-    for path in data_files(root):
+    listing = list_files(root)
+    omissions.passed_over_files = listing.passed_over
+    for path in listing.files:
         for where, value in json_values(path, read_characters(path, encoding), _EXAMPLE):
             within = enumerate(value, 1) if isinstance(value, list) else None
             rows += [(f"{path}, row {number}", row) for number, row in within] if within else [(where, value)]

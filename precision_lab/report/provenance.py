@@ -63,7 +63,8 @@ def text_heading(text: Mapping[str, Any]) -> str:
     scored = text.get("scored_tokens", text["tokens"])
     counts = [f"{text['tokens']:,} tokens of prompts" if scored is None else f"{scored:,} tokens"]
     if cut := text.get("cut_chats"):
-        counts.append(f"{cut:,} of {count_of(text['chats'], 'conversation')} cut at seq_len")
+        limit = f"{text['chat_limit']:,} tokens" if "chat_limit" in text else "seq_len"
+        counts.append(f"{cut:,} of {count_of(text['chats'], 'conversation')} cut at {limit}")
     if skipped := text.get("skipped_rows"):
         counts.append(f"{count_of(skipped, 'empty row')} skipped")
     return f"{text['name']} ({', '.join(counts)})"

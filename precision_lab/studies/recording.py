@@ -9,6 +9,7 @@ from precision_lab import __version__
 from precision_lab.data.omissions import describe_omissions
 from precision_lab.devices.compiler import Backend
 from precision_lab.errors import DiskFault
+from precision_lab.models.weights.adapters import about_adapter
 from precision_lab.numerics.regime import Regime
 from precision_lab.report.differences import TEXTS
 from precision_lab.report.page import render_or_excuse
@@ -33,7 +34,9 @@ def conditions(regimes: Sequence[Regime], backend: Backend, other_packages: Sequ
 
 def store(outcome: Outcome, folder: RunFolder, **fields: Any) -> None:
     omissions = [sentence for key in TEXTS for sentence in describe_omissions(outcome.identity.get(key) or {})]
-    findings = [*outcome.findings, *omissions, *outcome.next_steps, *outcome.notes]
+    adapter = (outcome.identity.get("model") or {}).get("adapter")
+    adapted = [about_adapter("The model", adapter["description"])] if adapter else []
+    findings = [*outcome.findings, *adapted, *omissions, *outcome.next_steps, *outcome.notes]
     try:
         folder.finish(
             outcome.tables,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import precision_lab as pl
+from precision_lab.data.omissions import Omissions
 from precision_lab.data.responses import RolloutReader, read_saved
 from precision_lab.data.rollouts import NOT_GIVEN
 from precision_lab.data.windows import load_tokenizer
@@ -69,7 +70,10 @@ def test_files_may_be_lines_an_array_or_a_folder_of_responses(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(b"\xef\xbb\xbf" + (json.dumps(PLAIN) + "\r\n\r\n").encode() * 2)
     (tmp_path / "b.json").write_text(json.dumps([PLAIN, PLAIN], indent=2))
     (tmp_path / "c.json").write_text(json.dumps(llama(), indent=2))
-    assert [row for _, row in read_saved(str(tmp_path), "utf-8")] == [PLAIN] * 4 + [llama()]
+    (tmp_path / ".d.jsonl").write_text(json.dumps(PLAIN))
+    omissions = Omissions()
+    assert [row for _, row in read_saved(str(tmp_path), "utf-8", omissions)] == [PLAIN] * 4 + [llama()]
+    assert omissions.account() == {"passed_over_files": [".d.jsonl"]}
 
 
 def test_a_null_is_a_nan_and_a_placeholder_is_no_log_probability():

@@ -8,6 +8,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from precision_lab.data.endpoint import Endpoint
+from precision_lab.data.omissions import Omissions
 from precision_lab.data.prompts import cut_prompts, leave_room
 from precision_lab.data.responses import RolloutReader, read_saved
 from precision_lab.data.rollouts import Rollout, windows_of
@@ -24,7 +25,8 @@ from precision_lab.studies.inputs import Inputs, open_inputs, open_tokenizer
 
 def open_saved(config: Config, name: str) -> tuple[Inputs, list[Rollout]]:
     """As with a text, the file is read and checked before the weights are fetched."""
-    rows, blueprint = read_saved(name, config.encoding), open_config(config.model)
+    omissions = Omissions()
+    rows, blueprint = read_saved(name, config.encoding, omissions), open_config(config.model)
     _refuse_encoder(shape := blueprint.model.config)
     tokenizer = open_tokenizer(blueprint.source)
     reader = _reader(tokenizer, shape)
@@ -35,7 +37,7 @@ def open_saved(config: Config, name: str) -> tuple[Inputs, list[Rollout]]:
     if not rollouts:
         raise InputError(f"{name} holds no rollouts. Give rollouts= a file with one on each line.")
     windows, pretrained = windows_of(rollouts), open_weights(blueprint)
-    identity = {"model": pretrained.identity(), "text": describe_windows(windows, name)}
+    identity = {"model": pretrained.identity(), "text": describe_windows(windows, name) | omissions.account()}
     return Inputs(pretrained, tokenizer, windows, identity), rollouts
 
 

@@ -8,7 +8,6 @@ import pandas as pd
 
 from precision_lab.analysis.ranking import worst
 from precision_lab.models.staged import count_parameters, weights_of
-from precision_lab.models.weights.adapters import about_adapter
 from precision_lab.models.weights.tensors import UNQUANTISED
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import count_weights
@@ -55,12 +54,10 @@ def with_candidates(
 
 
 def about_model(identity: Mapping[str, Any]) -> list[str]:
-    """A sentence if the reference itself has an adapter, and one if it is quantised."""
-    adapted = [about_adapter("The model", identity["adapter"]["description"])] if "adapter" in identity else []
+    """A sentence if the reference itself is quantised."""
     if not (narrow := [dtype for dtype in identity["stored_dtypes"] if dtype not in UNQUANTISED]):
-        return adapted
+        return []
     return [
-        *adapted,
         f"The model is stored in {', '.join(narrow)}, so fp32 is its decoded weights, with no quantised activations or "
         f"cache. To see what quantising lost, give the original as model=, with candidates={identity['name']}.",
     ]
