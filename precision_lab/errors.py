@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import errno
+import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,9 +11,18 @@ from collections.abc import Iterable, Iterator, Sequence
 # Any other number is, outside a run's folder, the fault of a name that the user gave.
 DISK_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.ESTALE}
 
+_URL = re.compile(r"(?<=[a-z][a-z\d]:/)\S+", re.IGNORECASE)  # past its scheme. As a path, it has one slash
+_URL_SECRETS = re.compile(r"[^/].*(?=@)|(?<=\?).*[^.,:')]")  # the user with the password, and the query
+
 
 class InputError(ValueError):
-    """Something that the user gave cannot be used. The message names it, and the way out."""
+    """Something that the user gave cannot be used. The message names it, and the way out.
+
+    A URL may be given where a file or a name belongs, so the message drops the password and the query of any.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(_URL.sub(lambda url: _URL_SECRETS.sub("…", url[0]), message))
 
 
 class DamagedRun(InputError):

@@ -123,14 +123,14 @@ class Endpoint:
             reason = self._quoted(error, key)
             raise _Passing(f"{self.name} broke off its answer{reason}. See the server's log.") from None
 
-        said = body.decode(errors="replace")
+        said = whole = body.decode(errors="replace")
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(answer := json.loads(said), dict):
                 if response.is_success and "choices" in answer:
                     return answer | {"prompt": request["prompt"]}
                 details = answer.get("error") or answer.get("detail") or answer
                 said = str(details.get("message", details) if isinstance(details, dict) else details)
-        if refuses_nan(response.status_code, said):
+        if refuses_nan(response.status_code, said) or refuses_nan(response.status_code, whole):
             return None
         answered = f"{self.name} answered {response.status_code}{self._quoted(said, key)}"
         if response.status_code in _BUSY:

@@ -76,6 +76,7 @@ NOT_COMPLIANT = "Out of range float values are not JSON compliant"
         (500, {"error": {"message": NOT_COMPLIANT, "type": "InternalServerError"}}, {}),
         (400, {"error": {"message": f"{NOT_COMPLIANT}: nan", "type": "BadRequestError"}}, {}),
         (500, {"object": "error", "message": f"Internal server error: {NOT_COMPLIANT}"}, {}),
+        (500, {"error": "ValueError", "message": NOT_COMPLIANT}, {}),
     ],
 )
 def test_a_refusal_to_write_nan_is_an_answer_and_is_not_asked_again(step):

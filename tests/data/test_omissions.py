@@ -10,6 +10,7 @@ from precision_lab.data.omissions import describe_omissions
 from precision_lab.data.prompts import cut_prompts
 from precision_lab.data.texts import open_text, read_documents
 from precision_lab.report.exchange import run_as_json, run_as_markdown
+from precision_lab.report.provenance import text_heading
 from precision_lab.studies.inputs import Reading, open_inputs
 from precision_lab.studies.keys import TextSpec
 from tests.data.conversations import TAGGED, TOOLS, A, U, call, save_rows, save_tokenizer, turns, untagged
@@ -146,6 +147,12 @@ def test_a_conversation_is_read_up_to_the_models_limit_and_a_text_in_windows(rea
     assert "1 of 2 conversations run past 600 tokens" in sentence and "The longest has 637." in sentence
     training = read(untagged(TAGGED["gemma"]), [rows[0], {"text": "t" * 70}], reading=Reading(default_window=64))
     assert [len(window.tokens) for window in training.windows] == [547, 64, 8]
+
+
+def test_the_header_says_where_conversations_were_cut():
+    text = {"name": "a", "tokens": 9, "chats": 3, "cut_chats": 2}
+    assert "2 of 3 conversations cut at 4,096 tokens" in text_heading(text | {"chat_limit": 4096})
+    assert "cut at seq_len" in text_heading(text)  # as a release stored it
 
 
 def test_a_text_that_is_cut_to_a_prompt_is_counted_and_a_conversation_is_whole(read):
