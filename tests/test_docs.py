@@ -81,7 +81,7 @@ def test_commands_and_yaml_parse(page, tmp_path, monkeypatch):
         assert get_experiment(str(file)).jobs({}) if "study:" in block else pl.get_regime(file)
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
