@@ -3,4 +3,3 @@ study: kl_vs_fp32
 view: positions
 model: HuggingFaceTB/SmolLM2-135M
 text: bundled:passages
-regimes: [bf16, fp16]

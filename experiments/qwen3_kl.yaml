@@ -2,4 +2,3 @@ description: The published comparison of BF16 and FP16, Qwen3-0.6B on one paragr
 study: kl_vs_fp32
 model: Qwen/Qwen3-0.6B
 text: bundled:paragraph
-regimes: [bf16, fp16]

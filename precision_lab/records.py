@@ -1,5 +1,6 @@
 """Values that users write, and their validation into typed ones."""
 
+import os
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar, get_args, get_origin
@@ -97,6 +98,15 @@ def validate_choice(key: str, value: Any, choices: Any) -> Any:
 def listed(value: Any) -> list[Any]:
     """One value stands for a list."""
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | dict | Record) else [value]
+
+
+def comma_listed(value: Any) -> list[Any]:
+    """`listed`, where `a,b` stands for a list too, unless it is a jmp string or a path that exists."""
+    if not isinstance(value, str) or "=" in value:
+        return listed(value)
+    if os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111 (a Path raises on a long name)
+        return [value]
+    return [item.strip() for item in value.split(",")]
 
 
 def _whole_number(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """From a job to a stored run."""
 
 import contextlib
+import dataclasses
 import importlib
 import json
 import logging
@@ -17,11 +18,12 @@ from precision_lab.devices.hosts import Team, already_joined, compile_alike, det
 from precision_lab.devices.memory import is_exhaustion
 from precision_lab.devices.product_canaries import with_fast_products
 from precision_lab.errors import DISK_ERRNOS, Advice, DiskFault, InputError
-from precision_lab.report.terminal import progress_bar
+from precision_lab.report.watching import watched
 from precision_lab.runs.interrupts import postponed, raising
 from precision_lab.runs.results import Results, Run, open_run
 from precision_lab.runs.store import CHECKPOINTS, CONFIG, ROLLOUTS, RunFolder, UnwrittenFolder
 from precision_lab.studies.base import Context, Outcome, agree_on_inputs
+from precision_lab.studies.commands import with_regime_files
 from precision_lab.studies.experiments import Job, get_experiment
 from precision_lab.studies.keys import PlannedConfig
 from precision_lab.studies.recording import conditions, store
@@ -152,10 +154,12 @@ def _complete(job: Job, study: _Study, backend: Backend, folder: RunFolder) -> R
         log.warning("Host 0 stores the run. If it is lost, JAX may abort this process. %s", way_out)
     try:
         with raising():
-            with backend.activate(), progress_bar(job.experiment) as progress:
+            with backend.activate(), watched(job.experiment) as progress:
                 outcome = study(job.config, Context(backend, folder, progress))
             agree_on_inputs(backend, outcome.identity)
             with postponed():  # the work is done, and a second more keeps it
+                steps = with_regime_files(outcome.next_steps, job.regime_files, folder)
+                outcome = dataclasses.replace(outcome, next_steps=steps)
                 store(outcome, folder, seconds=round(time.perf_counter() - started, 1))
     except BaseException as error:
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"

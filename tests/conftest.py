@@ -46,6 +46,12 @@ def private_compilation_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_progress_lines(monkeypatch):
+    """What a test finds on standard error must not hang on how long it took."""
+    monkeypatch.setattr("precision_lab.report.watching.pause_after", lambda seconds: None)
+
+
 @pytest.fixture(scope="session")
 def copy_checkpoint(tmp_path_factory):
     """Makes a private copy of a fixture, with a tokenizer, and with `config` changed."""

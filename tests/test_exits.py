@@ -53,7 +53,10 @@ def command(tmp_path):
         # -B, since under a limit on files' size Python would store cut bytecode.
         program = [sys.executable, "-B", "-c", PROGRAM.format(before), *words.split()]
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
-        return subprocess.run(program, cwd=tmp_path, env=environment, text=True, **streams)
+        ended = subprocess.run(program, cwd=tmp_path, env=environment, text=True, **streams)
+        if ended.stderr:  # a busy machine is slow enough to log its progress
+            ended.stderr = re.sub(r"(?m)^\w+: [\d:]+ elapsed.*\n", "", ended.stderr)
+        return ended
 
     return run
 

@@ -14,7 +14,7 @@ import precision_lab as pl
 from precision_lab.analysis.seeds import compare_seeds
 from precision_lab.report.changes import compare_runs
 from precision_lab.report.exchange import run_as_markdown
-from precision_lab.runs.findings import split_code, with_code
+from precision_lab.runs.findings import Finding, Kind, with_code
 from precision_lab.runs.results import open_run
 from precision_lab.runs.store import MANIFEST, RunFolder
 from precision_lab.runs.verdicts import trips, verdicts_of
@@ -39,21 +39,20 @@ def run(keys, tmp_path_factory):
 
 def stored(folder, study="kl_vs_fp32", findings=(), **tables):
     made = new_run(folder, study)
-    made.finish({name: pd.DataFrame(rows) for name, rows in tables.items()}, findings=list(findings))
+    findings = [Finding.of(text, Kind.ANSWER).to_dict(quote=False) for text in findings]
+    made.finish({name: pd.DataFrame(rows) for name, rows in tables.items()}, findings=findings)
     return open_run(made.path)
 
 
 def job_in(finding):
-    given = parse_overrides(shlex.split(split_code(finding)[1].partition(" run ")[2]))
+    given = parse_overrides(shlex.split(finding.code.partition(" run ")[2]))
     (job,) = get_experiment(given.pop("exp")).jobs(given)
     return job
 
 
 def test_the_verdicts_come_first_and_the_gate_can_raise(run):
     assert run.verdicts["fp16"] == "safe" and run.verdicts["coarse"] in ("degraded", "broken")
-    assert [finding.split(":")[0].split(",")[0] for finding in run.findings[:2]] == [
-        f"{name} is {verdict}" for name, verdict in run.verdicts.items()
-    ]
+    assert [finding.row for finding in run.findings[:2]] == list(run.verdicts)
     assert f"{math.log(run.summary.perplexity[0]):.3g}" in run.notes[0] and "by 1.01%" in run.notes[1]
     with pytest.raises(pl.GateTripped, match="coarse is"):
         run.raise_if_tripped()

@@ -13,7 +13,7 @@ import pandas as pd
 
 from precision_lab.errors import InputError
 from precision_lab.numerics.formats import FP32, Format, get_format
-from precision_lab.records import listed
+from precision_lab.records import comma_listed, listed
 
 OUTCOMES = ("to_zero", "subnormal", "overflow")
 
@@ -25,12 +25,12 @@ _BINARY_EDGES = np.union1d(_POWERS, np.nextafter(_POWERS, np.inf))
 def formats_and_scales(formats: Any, loss_scales: Any, *, fewest_scales: int = 1) -> tuple[list[Format], list[float]]:
     """As a caller gives them, alone or in lists, and each once."""
     scales = list(dict.fromkeys(map(float, listed(loss_scales))))
-    if not listed(formats) or len(scales) < fewest_scales:
+    if not comma_listed(formats) or len(scales) < fewest_scales:
         needed = "one format and one loss scale" if fewest_scales else "one format"
         raise InputError(f"Give at least {needed}.")
     if unusable := [scale for scale in scales if not FP32.smallest_normal <= scale <= FP32.max]:
         raise InputError(f"Loss scales are positive and within FP32's range, and {unusable[0]:g} is not.")
-    return list(dict.fromkeys(map(get_format, listed(formats)))), scales
+    return list(dict.fromkeys(map(get_format, comma_listed(formats)))), scales
 
 
 class Thresholds(NamedTuple):

@@ -68,6 +68,9 @@ class FoundRegime(Regime):
     def __reduce__(self) -> Any:
         return Regime.model_validate, (self.to_dict(),)
 
+    def __str__(self) -> str:
+        return f"{self.name}: {self.describe(training=self._summary.trains)}"
+
     def __repr__(self) -> str:
         return repr(self._plain())
 
@@ -138,9 +141,10 @@ def find_policy(
     outcome = Outcome(
         tables={"summary": summary, "tight": fix.tight},
         display=wording.display(fix, summary, kl_budget, label="worst error", seen="arguments", unit="call"),
-        findings=list(dict.fromkeys([_answer(fix, kl_budget), *map(str, cautions)])),
+        answer=list(dict.fromkeys([_answer(fix, kl_budget), *map(str, cautions)])),
         next_steps=[with_code("Apply it:", code)] if code else [],
         identity=identity(fn),
+        trains=bool(model.step),
     )
     regimes, options = [row.regime for row in fix.rows], {"kl_budget": kl_budget, "logits": logits}
     table = Table.of(Study("fix", outcome, regimes, options, outcome.display), **agreement(model))

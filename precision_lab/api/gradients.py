@@ -15,7 +15,7 @@ from precision_lab.gradients import tracking
 from precision_lab.numerics.formats import BF16, FP16
 from precision_lab.numerics.presets import RegimeLike, regime_for_function, told_apart
 from precision_lab.questions.underflow import TABLES, underflow
-from precision_lab.records import listed
+from precision_lab.records import comma_listed
 from precision_lab.studies.base import Outcome
 from precision_lab.subjects.own_loss import OwnLoss
 from precision_lab.subjects.own_model import Model
@@ -30,7 +30,7 @@ def gradient_underflow(
     params: Any = _NOT_GIVEN,
     *args: Any,
     formats: Sequence[Any] | None = None,
-    regimes: Sequence[RegimeLike] = ("fp16", "bf16"),
+    regimes: Sequence[RegimeLike] | RegimeLike = ("fp16", "bf16"),
     loss_scales: Sequence[float] = LOSS_SCALES,
     max_lost: float = MAX_LOST,
     table: str = "summary",
@@ -62,7 +62,7 @@ def gradient_underflow(
     predicted, scales = formats_and_scales((FP16, BF16) if formats is None else formats, loss_scales)
     if not 0 <= max_lost < 1:
         raise InputError(f"max_lost is a share in [0, 1), not {max_lost}.")
-    resolved = told_apart(map(regime_for_function, listed(regimes)))
+    resolved = told_apart(map(regime_for_function, comma_listed(regimes)))
     written = [regime for regime in resolved if regime.as_written]
     model = Model.of(loss, args if params is _NOT_GIVEN else (params, *args), for_the_model(kwargs))
     own_loss = OwnLoss(model, has_aux=has_aux, as_written=bool(written))
@@ -73,8 +73,14 @@ def gradient_underflow(
         survey.check_rules()
     subject = Loss(own_loss.step, own_loss.passes)
     tables = underflow(subject, formats=predicted, regimes=resolved, scales=scales, max_lost=max_lost).tables
-    said = wording.findings(tables, max_lost)
-    outcome = Outcome(tables, wording.display(tables["summary"]), said, identity(loss))
+    outcome = Outcome(
+        tables=tables,
+        display=wording.display(tables["summary"]),
+        answer=wording.answer(tables, max_lost),
+        details=wording.details(tables),
+        identity=identity(loss),
+        trains=True,
+    )
     excerpt = outcome.display if table == "summary" else None
     study = Study("grad_underflow", outcome, resolved, {"loss_scales": scales, "max_lost": max_lost}, excerpt)
     return Table.of(study, table, **agreement(model))
@@ -94,6 +100,7 @@ def underflow_table(opt_state: Any, *, over: str = "all") -> Table:
             "These gradients were computed in FP16, so those that it lost count in zero_fraction, with the true zeros, "
             "and not in to_zero_fraction. gradient_underflow tells them apart on a batch."
         ])  # fmt: skip
-    outcome = Outcome({"summary": table}, pd.DataFrame(), findings.about_tracking(table, over, **table.attrs))
+    said = findings.about_tracking(table, over, **table.attrs)
+    outcome = Outcome({"summary": table}, pd.DataFrame(), said, trains=True)
     study = Study("underflow_table", outcome, options={"over": over}, excerpt=findings.shares_by_scale(table))
     return Table.of(study, **table.attrs)

@@ -87,7 +87,7 @@ def parity(
     outcome = Outcome(
         tables={"summary": summary, "values": values},
         display=_display(answer.summary),
-        findings=answer.findings,
+        answer=answer.findings,
         next_steps=answer.next_steps,
         identity=identity(reference),
         gate_tripped=answer.summary["verdict"] == gate,

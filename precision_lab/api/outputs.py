@@ -14,7 +14,7 @@ from precision_lab.numerics.presets import RegimeLike, get_regime, regime_for_fu
 from precision_lab.questions import audit as auditing
 from precision_lab.questions import compare as comparing
 from precision_lab.questions.judge import Judged
-from precision_lab.records import listed, validate_choice
+from precision_lab.records import comma_listed, validate_choice
 from precision_lab.runs.verdicts import AuditGate, trips, verdicts_of
 from precision_lab.studies.base import Outcome
 from precision_lab.subjects.long_sums import long_sums_among
@@ -29,7 +29,7 @@ from precision_lab.wording.verdicts import about_fusion, about_verdict, in_words
 def compare(
     fn: Callable[..., Any],
     *args: Any,
-    regimes: Sequence[RegimeLike] = ("bf16", "fp16"),
+    regimes: Sequence[RegimeLike] | RegimeLike = ("bf16", "fp16"),
     logits: bool | str | None = None,
     reference: Callable[..., Any] | None = None,
     kl_budget: float = KL_BUDGET,
@@ -60,7 +60,7 @@ def compare(
     2   fp16          1
     """
     gate, limits = _gate(fail_on), Limits(kl_budget, headroom)
-    resolved = told_apart([get_regime("fp32"), *map(regime_for_function, listed(regimes))])
+    resolved = told_apart([get_regime("fp32"), *map(regime_for_function, comma_listed(regimes))])
     model = Model.of(fn, args, for_the_model(kwargs))
     rows = comparing.compare(OwnCode(model, limits, reference, logits), resolved).rows
     warn(doubt for row in rows for doubt in row.verdict.doubts)
@@ -69,10 +69,11 @@ def compare(
     outcome = Outcome(
         tables={"summary": summary},
         display=findings.display(summary),
-        findings=[*(about_verdict(row, kl_budget) for row in rows if row.regime.name in verdicts), *about_fusion(rows)],
+        answer=[*(about_verdict(row, kl_budget) for row in rows if row.regime.name in verdicts), *about_fusion(rows)],
         next_steps=[*findings.about_fp32_gap(summary), *findings.after_compare(rows[1:], options)],
         identity=identity(fn),
         gate_tripped=trips(verdicts, gate),
+        trains=bool(model.step),
     )
     return Table.of(Study("compare", outcome, resolved, options, outcome.display), **agreement(model))
 
@@ -138,10 +139,11 @@ def audit(
     outcome = Outcome(
         tables={"summary": summary, "operations": as_stored(found.operations).assign(verdict=verdict)},
         display=findings.display(summary),
-        findings=[about_verdict(found, kl_budget), *about_cause(found), *fusion],
+        answer=[about_verdict(found, kl_budget), *about_cause(found), *fusion],
         next_steps=[next_step] if found.has_a_fix else [],
         identity=identity(fn),
         gate_tripped=trips({resolved.name: verdict}, gate),
+        trains=bool(model.step),
     )
     study = Study("audit", outcome, [resolved], options, findings.telling_operations(found.operations))
     return Table.of(study, "operations", **row, **agreement(model))

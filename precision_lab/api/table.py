@@ -10,7 +10,7 @@ import pandas as pd
 from precision_lab.devices.compiler import get_backend
 from precision_lab.errors import GateTripped, plain
 from precision_lab.numerics.regime import Regime
-from precision_lab.runs.findings import as_html
+from precision_lab.runs.findings import Finding, as_html
 from precision_lab.runs.results import Run
 from precision_lab.runs.store import RunFolder
 from precision_lab.studies.base import Outcome
@@ -46,9 +46,14 @@ class Table(pd.DataFrame):
         return made
 
     @property
-    def findings(self) -> list[str]:
+    def findings(self) -> list[Finding]:
         """The verdicts in plain sentences, their causes, and what to call next."""
-        return [*self._study.outcome.findings, *self._study.outcome.next_steps]
+        return self._study.outcome.findings
+
+    @property
+    def trains(self) -> bool:
+        """Whether optimizers and loss scales have any part in what was measured."""
+        return self._study.outcome.trains
 
     def save(self, out: str | os.PathLike[str] = "results", *, name: str | None = None) -> Run:
         """Stores what was measured in a new folder in `out`, with a report, for `load_results`, `report` and `diff`."""

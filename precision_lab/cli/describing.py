@@ -41,7 +41,7 @@ def list_verb(words: Sequence[str]) -> int:
             _print_keys(get_experiment(word))
         elif is_file or "=" in word or word.startswith("{") or word.lower() in (*presets(), *BY_NAME, "half"):
             regime = get_regime(parse_overrides([f"regime={word}"])["regime"])
-            say(f"# {regime.describe()}\n{regime.to_yaml().rstrip()}")
+            say(f"# {regime.describe(training=True)}\n{regime.to_yaml().rstrip()}")
         else:
             raise unknown("experiment or regime", word, [*experiments, *presets()])
     return Status.DONE
@@ -70,7 +70,7 @@ def explain_verb(words: Sequence[str]) -> int:
     from precision_lab.report.terminal import print_table
 
     write_entries_whole()
-    say(f"{regime.name}: {regime.describe()}")
+    say(f"{regime.name}: {regime.describe(training=False)}")
     print_table(explain_model(keys.model, regime), justify="left", paged=False)
     return Status.DONE
 

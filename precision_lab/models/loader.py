@@ -17,9 +17,20 @@ def open_blueprint(name: str) -> Blueprint:
     try:
         return read_blueprint(source)
     except NoFamily:
-        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        if not _has_bridge():
             raise
     return _bridged(source)
+
+
+def can_open(name: str) -> bool:
+    """Whether a built-in family takes its settings, or else the bridge is installed. That is not imported to ask."""
+    try:
+        read_blueprint(locate_model(name))
+    except NoFamily:
+        return _has_bridge()
+    except InputError:
+        return False
+    return True
 
 
 def open_checkpoint(name: str, shape: Shape = ANY_SHAPE) -> Checkpoint:
@@ -42,6 +53,10 @@ def open_blueprint_like(name: str, original: Checkpoint, tokens: int) -> Bluepri
     if source.ggufs:  # whose weights came with its metadata
         return padded_like(blueprint.open(), original, tokens)
     return blueprint
+
+
+def _has_bridge() -> bool:
+    return all(map(importlib.util.find_spec, ("torch", "transformers")))
 
 
 def _bridged(source: Source) -> Blueprint:

@@ -1,24 +1,28 @@
 """A regime in words."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from precision_lab.numerics.conversion import IEEE
 from precision_lab.numerics.formats import BF16_X1, BF16_X3
+from precision_lab.numerics.sites import OPTIMIZER
 
 if TYPE_CHECKING:
     from precision_lab.numerics.regime import Regime
 
+_TRAINING_FIELDS = ("loss_scale", "optimizer_state", "update_rounding")
 
-def spell_out(regime: "Regime", *, native_fp8: bool | None) -> str:
-    rules = "".join(f"; {rule}" for rule in regime.rules)
+
+def spell_out(regime: "Regime", *, native_fp8: bool | None, training: bool) -> str:
+    roles = [(role, fmt) for role, fmt in regime.roles if training or role != OPTIMIZER]
+    rules = "".join(f"; {rule}" for rule in regime.rules if training or rule.role != OPTIMIZER)
     if regime.widened_lines:
         rules += f"; that widens {', '.join(regime.widened_lines)}"
     if regime.as_written:
         on_a_chip = f"; {_about_accumulators(regime)}; emulated" if regime.chip else ""
         return f"the function's own dtypes and casts{rules}{on_a_chip}"
     parts = [f"{regime.param_format} parameters", f"{regime.compute_format} compute"]
-    for fmt in dict.fromkeys(fmt for _, fmt in regime.roles):
-        parts.append(f"{fmt} {'/'.join(role for role, given in regime.roles if given == fmt)}")
+    for fmt in dict.fromkeys(fmt for _, fmt in roles):
+        parts.append(f"{fmt} {'/'.join(role for role, given in roles if given == fmt)}")
     if "positions" not in dict(regime.roles) and regime.exact_format != regime.compute_format:
         parts.append(f"{regime.exact_format} positions")
     parts += [_about_accumulators(regime), f"{regime.output_format} outputs"]
@@ -30,15 +34,31 @@ def spell_out(regime: "Regime", *, native_fp8: bool | None) -> str:
     if regime.formats & {BF16_X1, BF16_X3}:
         parts.append("a TPU's passes as JAX describes them, unchecked on a TPU")
     parts += ["THE DEVICE'S DEFAULT matmul precision"] if regime.matmul_precision == "default" else []
-    training = f"trains with {regime.optimizer_state} optimizer state, {regime.loss_scale}"
-    if regime.update_rounding == "kahan":
-        training += ", Kahan summation of updates"
-    elif regime.update_rounding != "nearest":
-        training += f", {regime.update_rounding.replace('_', '-')} rounding of updates"
     emulation = "; emulated" if regime.is_emulated_with(native_fp8=bool(native_fp8)) else ""
     if emulation and native_fp8 is None and not regime.is_emulated_with(native_fp8=True):
         emulation += " unless a study finds FP8 products on its device"
-    return f"{', '.join(parts)}{rules}; {training}{emulation}"
+    trained = f"; {_about_training(regime)}" if training else ""
+    return f"{', '.join(parts)}{rules}{trained}{emulation}"
+
+
+def without_training(stored: Any) -> Any:
+    """A regime's fields, or keys that hold regimes, less those that a forward pass does not read."""
+    if isinstance(stored, list):
+        return list(map(without_training, stored))
+    if isinstance(stored, dict):
+        return {
+            key: without_training(value) for key, value in stored.items() if key not in (*_TRAINING_FIELDS, OPTIMIZER)
+        }
+    return stored
+
+
+def _about_training(regime: "Regime") -> str:
+    words = f"trains with {regime.optimizer_state} optimizer state, {regime.loss_scale}"
+    if regime.update_rounding == "kahan":
+        return f"{words}, Kahan summation of updates"
+    if regime.update_rounding != "nearest":
+        return f"{words}, {regime.update_rounding.replace('_', '-')} rounding of updates"
+    return words
 
 
 def _about_accumulators(regime: "Regime") -> str:

@@ -326,9 +326,14 @@ class Regime(Record):
                 hint += " A recipe needs a matrix product, or the KV cache." if rule.recipe else ""
             raise InputError(f"Regime {self.name!r}: the rule '{rule}' matches no operation. {hint}")
 
-    def describe(self, *, native_fp8: bool | None = None) -> str:
-        """The regime spelt out on one line, for any device unless it is known whether that has FP8 products."""
-        return spell_out(self, native_fp8=native_fp8)
+    def describe(self, *, native_fp8: bool | None = None, training: bool | None = None) -> str:
+        """The regime spelt out on one line, for any device unless it is known whether that has FP8 products.
+
+        Unless `training` decides, it speaks of training only if the regime has a setting for that.
+        """
+        if training is None:
+            training = (self.loss_scale.kind, self.optimizer_state, self.update_rounding) != ("none", FP32, "nearest")
+        return spell_out(self, native_fp8=native_fp8, training=training)
 
     def __str__(self) -> str:
         return f"{self.name}: {self.describe()}"

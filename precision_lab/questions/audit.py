@@ -10,6 +10,7 @@ import pandas as pd
 from precision_lab.analysis.budgets import Limits
 from precision_lab.analysis.verdicts import Peak, least_room, tightest
 from precision_lab.numerics.regime import Regime
+from precision_lab.progress import announce
 from precision_lab.questions.fusion import with_fused_twins
 from precision_lab.questions.judge import Judged, judge
 from precision_lab.subjects.causes.cause import LOGIC, NARROWED, NO_CAUSE, Cause, first_overflow
@@ -54,5 +55,6 @@ def _judged(measured: Measurement, operations: pd.DataFrame, limits: Limits) -> 
 def _diagnosed(subject: Subject, found: Audit) -> Audit:
     if not found.verdict.is_over_budget or found.cause.is_confirmed:
         return found
+    announce(f"finding the cause in {found.regime.name}")
     cause, operations = subject.diagnose(found.measurement, by_witness=found.verdict.by_witness)
     return dataclasses.replace(found, cause=cause, operations=operations)

@@ -14,21 +14,27 @@ _COMPARED_ELSEWHERE |= {"out", "store_tokens", "quote"}  # which say what is kep
 _COMPARED_ELSEWHERE |= {"device_memory", "three_pass", "native_fp8"}  # which go with the device
 
 
-def cautions(run: Run, damaged: Sequence[str] = ()) -> list[str]:
+def about_conditions(run: Run) -> list[str]:
+    """What in the way that it was made casts doubt on all of its figures."""
     manifest, sentences = run.manifest, []
     if not manifest["strict"]:
         sentences.append("This run was not strict: XLA may have skipped roundings that the regimes ask for.")
     if failed := [canary for canary in manifest["canaries"] if not canary["passed"]]:
         names = "; ".join(f"{canary['name']} ({canary['format']})" for canary in failed)
         sentences.append(f"The device failed these checks: {names}.")
-    if manifest["gate_tripped"]:
+    return [*sentences, *manifest["cautions"]]
+
+
+def cautions(run: Run, damaged: Sequence[str] = ()) -> list[str]:
+    sentences = about_conditions(run)
+    if run.manifest["gate_tripped"]:
         sentences.append("Its fail_on gate tripped.")
     for file in damaged:
         if (table := file.removesuffix(".parquet")) != file:
             sentences.append(f"The table {table} is missing or damaged, and so is left out, with its figures.")
         else:
             sentences.append(f"Its {file} is missing or damaged.")
-    return [*sentences, *manifest["cautions"]]
+    return sentences
 
 
 def differences(runs: Mapping[str, Run]) -> list[str]:

@@ -13,7 +13,7 @@ from precision_lab.report.changes import Changes
 from precision_lab.report.differences import cautions
 from precision_lab.report.provenance import heading, swept
 from precision_lab.report.quoting import to_pass_on
-from precision_lab.runs.findings import split_code
+from precision_lab.runs.findings import Finding, Kind
 from precision_lab.runs.results import Run
 from precision_lab.runs.verdicts import GATE_TRIPPED
 
@@ -54,6 +54,7 @@ def run_as_markdown(run: Run, *, quote: bool = False) -> str:
         heading(run.manifest),
         _bullets([*cautions(run), *run.answer]),
         _table(rows) if len(shown) else "",
+        _folded("Details", run.findings_of(Kind.DETAIL)),
         _folded("Method and caveats", run.notes),
     )
 
@@ -88,9 +89,9 @@ def _text(value: Any) -> str:
 
 def _bullets(findings: Iterable[str]) -> str:
     lines = []
-    for sentence, code in map(split_code, findings):
-        lines.append(f"- {_text(sentence)}")
-        if code:
+    for finding in (Finding.of(text, Kind.DETAIL) for text in findings):
+        lines.append(f"- {_text(finding.sentence)}")
+        if code := finding.code:
             fence = "`" * max([2, *map(len, re.findall("`+", code))]) + "`"
             lines += [f"  {line}" for line in [fence, *plain(code).splitlines(), fence]]
     return "\n".join(lines)

@@ -9,7 +9,6 @@ import markupsafe
 from precision_lab.errors import plain
 from precision_lab.report.colours import colour_of
 from precision_lab.report.numbers import scientific
-from precision_lab.runs.findings import split_code
 
 TEMPLATES = Path(__file__).with_name("templates")
 
@@ -23,7 +22,7 @@ def fill(template: Path, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"scientific": scientific, "split_code": split_code, "swatch": _swatch}
+    environment.filters |= {"scientific": scientific, "swatch": _swatch}
     return environment.get_template(template.name).render(values)
 
 

@@ -25,5 +25,10 @@ def percent(fraction: float) -> str:
     return "-" if math.isnan(fraction) else f"{scientific(100 * fraction)}%"
 
 
+def megabytes(count: float) -> str:
+    """Of 10⁶ bytes, to a tenth, or to three figures for a small one."""
+    return f"{count / 1e6:,.1f}" if count >= 1e7 else f"{count / 1e6:.3g}"
+
+
 def count_of(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

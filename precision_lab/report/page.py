@@ -18,13 +18,15 @@ from precision_lab.report.gallery import ChartsOf, exhibits
 from precision_lab.report.labels import differing
 from precision_lab.report.markup import TEMPLATES, fill
 from precision_lab.report.quoting import asked_to_quote, to_pass_on, withholds_text
-from precision_lab.report.tables import headlines, listing
+from precision_lab.report.tables import Headline, headlines, listing
+from precision_lab.runs.findings import Finding, Kind
 from precision_lab.runs.results import Run, read_whole
 from precision_lab.runs.verdicts import SEVERITY, verdicts_of
 
 log = logging.getLogger(__name__)
 
 MOST_RUNS = 12
+_OPENING = 4  # findings of the answer
 SIGNATURE = '<meta name="generator" content="precision_lab">'
 
 
@@ -54,6 +56,7 @@ def render(runs: Sequence[Run], charts_of: ChartsOf, left_out: Sequence[str] = (
         facts={letter: _facts(run.manifest) for letter, run in by_letter.items()},
         verdicts={letter: verdicts_of(tables) for letter, (tables, _) in stored.items()},
         severity=SEVERITY,
+        findings={letter: _sections(run) for letter, run in by_letter.items()},
         left_out=left_out,
         withheld=[letter for letter, run in by_letter.items() if withholds_text(run)],
         differences=differences(by_letter),
@@ -63,6 +66,7 @@ def render(runs: Sequence[Run], charts_of: ChartsOf, left_out: Sequence[str] = (
             *(fmt.name for fmt in FORMATS),
             *(name for run in runs for name in run.manifest.get("candidates", {})),
         ],
+        briefs={letter: _briefs(letter, run.manifest) for letter, run in by_letter.items()},
         headlines=headlines({k: run.manifest["display"] for k, run in by_letter.items()}),
         listings={letter: [listing(*item) for item in tables.items()] for letter, (tables, _) in stored.items()},
         definitions=provenance.definitions(by_letter),
@@ -84,19 +88,34 @@ def render_or_excuse(run: Run, charts_of: ChartsOf) -> str:
         return f'<!doctype html><meta charset="utf-8">{SIGNATURE}<title>precision_lab</title>{lines}\n'
 
 
+def _sections(run: Run) -> dict[str, list[Finding]]:
+    """Its findings, by their place on the page. Few stand above the first figure."""
+    answer, steps = run.findings_of(Kind.ANSWER), run.findings_of(Kind.NEXT)
+    return {
+        "opening": [*answer[:_OPENING], *run.findings_of(Kind.CAUTION)],
+        "details": [*steps[:1], *answer[_OPENING:], *run.findings_of(Kind.DETAIL), *steps[1:]],
+        "method": [*run.notes, *map(Finding, provenance.about_method(run.manifest))],
+    }
+
+
 def _labels(runs: Mapping[str, Run]) -> dict[str, str]:
     """By letter, what sets a run apart from the others, which may be nothing."""
     parts = differing(pd.DataFrame([run.labels for run in runs.values()], index=list(runs)))
     return {letter: " · ".join(values) for letter, values in parts.items()}
 
 
+def _briefs(letter: str, manifest: Mapping[str, Any]) -> list[Headline]:
+    """The table that the run printed, unless the page has that already."""
+    return [] if manifest["brief"] == manifest["display"] else headlines({letter: manifest["brief"]})
+
+
 def _facts(manifest: Mapping[str, Any]) -> dict[str, str | None]:
-    text, execution = manifest.get("text") or {}, manifest["execution"]
+    text = manifest.get("text") or {}
     return {
         "Model": (manifest.get("model") or {}).get("name"),
         "Text": text.get("name") and provenance.text_heading(text),
         "Device": manifest["device"]["kind"],
         "Swept": ", ".join(provenance.swept(manifest)),
-        "Emulated": ", ".join(name for name, how in execution.items() if how == "emulated"),
+        "Emulated": ", ".join(provenance.emulated(manifest)),
         "Started": f"{manifest['started'][:16].replace('T', ' ')} UTC",
     }

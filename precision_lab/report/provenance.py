@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from precision_lab.errors import InputError
+from precision_lab.numerics.description import without_training
 from precision_lab.numerics.presets import get_regime
 from precision_lab.report.numbers import count_of
 from precision_lab.runs.results import Run
 from precision_lab.runs.store import CONFIG
 from precision_lab.yaml_files import dump_yaml
 
-_SHOWN_ELSEWHERE = {"findings", "quoting", "notes", "cautions", "gate_tripped", "display", "tables", "status"}
+_SHOWN_ELSEWHERE = {"findings", "cautions", "gate_tripped", "display", "brief", "tables", "status", "trains"}
 _SHOWN_ELSEWHERE |= {"regimes", "execution"}
 _FIRST = ("run", "experiment", "study", "sweep", "started", "seconds", "model", "text", "verify_text", "device")
 
@@ -32,7 +33,16 @@ def definitions(runs: Mapping[str, Run]) -> list[Definition]:
         for fields in run.manifest["regimes"]:
             _, execution = found.setdefault(json.dumps(fields, sort_keys=True), (fields, {}))
             execution[letter] = run.manifest["execution"].get(fields["name"], "")
-    return [Definition(f["name"], _describe(f), dump_yaml(f).rstrip(), execution) for f, execution in found.values()]
+    trains = any(run.manifest["trains"] for run in runs.values())
+    return [
+        Definition(
+            fields["name"],
+            _describe(fields, training=trains),
+            dump_yaml(fields if trains else without_training(fields)).rstrip(),
+            execution,
+        )
+        for fields, execution in found.values()
+    ]
 
 
 def records(runs: Mapping[str, Run]) -> list[tuple[str, list[list[tuple[str, str]]]]]:
@@ -45,6 +55,10 @@ def records(runs: Mapping[str, Run]) -> list[tuple[str, list[list[tuple[str, str
 
 def swept(manifest: Mapping[str, Any]) -> list[str]:
     return [f"{key}={value}" for key, value in manifest["sweep"].items()]
+
+
+def emulated(manifest: Mapping[str, Any]) -> list[str]:
+    return [name for name, how in manifest["execution"].items() if how == "emulated"]
 
 
 def heading(manifest: Mapping[str, Any]) -> str:
@@ -68,13 +82,22 @@ def text_heading(text: Mapping[str, Any]) -> str:
     return f"{text['name']} ({', '.join(counts)})"
 
 
-def about_candidate(candidate: Mapping[str, Any]) -> str:
+def about_method(manifest: Mapping[str, Any]) -> list[str]:
+    """Sentences on the candidates' files, the products that were taken and the device's plan."""
+    sentences = list(map(_about_candidate, manifest.get("candidates", {}).values()))
+    sentences += _about_products(manifest["products"])
+    if (plan := manifest.get("plan", {})).get("device_memory"):
+        sentences.append(_about_plan(plan))
+    return sentences
+
+
+def _about_candidate(candidate: Mapping[str, Any]) -> str:
     besides = f", with {quantised}" if (quantised := candidate.get("also_quantises")) else ""
     stored = f"weights in {', '.join(candidate['stored_dtypes'])}"
-    return f"{candidate['name']}: {stored}{besides}; run in {candidate['regime']}"
+    return f"{candidate['name']}: {stored}{besides}; run in {candidate['regime']}."
 
 
-def about_plan(plan: Mapping[str, Any]) -> str:
+def _about_plan(plan: Mapping[str, Any]) -> str:
     weights = "stay on the device" if plan["resident"] else "are read a block ahead"
     return (
         f"Planned for {plan['device_memory'] / 1e9:.3g} GB: weights {weights}, batches have up to "
@@ -83,7 +106,7 @@ def about_plan(plan: Mapping[str, Any]) -> str:
     )
 
 
-def about_products(products: Mapping[str, Any]) -> list[str]:
+def _about_products(products: Mapping[str, Any]) -> list[str]:
     """A sentence for each faster product that a run took."""
     runs = f", summed in runs of {run} terms" if (run := products.get("three_pass_run")) else ""
     sentences = {
@@ -95,15 +118,18 @@ def about_products(products: Mapping[str, Any]) -> list[str]:
 
 
 def config_of(run: Run) -> str:
+    """A regime of the user's own is stored in full, with fields that mean nothing where there is no training."""
+    if not run.manifest["trains"] and (keys := without_training(run.config)) != run.config:
+        return dump_yaml(keys).rstrip()
     try:
         return (run.path / CONFIG).read_text("utf-8", "replace").rstrip()
     except OSError:
         return f"# {CONFIG} is missing."
 
 
-def _describe(fields: dict[str, Any]) -> str:
+def _describe(fields: dict[str, Any], *, training: bool) -> str:
     try:
-        return get_regime(fields).describe()
+        return get_regime(fields).describe(training=training)
     except InputError:
         return "This version of precision_lab cannot spell it out. Its stored definition follows."
 

@@ -1,12 +1,9 @@
 """Keeping the user's own text out of what is made to be passed on: the page, the Markdown and the JSON."""
 
-from collections.abc import Sequence
-
 import pandas as pd
 import pyarrow.parquet
 
 from precision_lab.runs.damage import UNREADABLE
-from precision_lab.runs.findings import Quoting
 from precision_lab.runs.results import Run
 
 # All that `store_tokens=false` keeps out of the tables. A token's number, and what a model makes of it, give it away.
@@ -29,14 +26,13 @@ def to_pass_on(run: Run, *, quote: bool) -> Run:
     """The run, with none of its text in its tables or findings, unless that is bundled or the user says `quote`."""
     if _may_quote(run, quote):
         return run
-    return _Unquoted(run.path, run.manifest | {"quoting": {}})
+    findings = [{key: value for key, value in each.items() if key != "quoted"} for each in run.manifest["findings"]]
+    return _Unquoted(run.path, run.manifest | {"findings": findings})
 
 
-def quoting_forms(findings: Sequence[str], run: Run) -> dict[str, str]:
-    """For the manifest of a run that is ending. Its terminal and notebook show them, so they too need leave."""
-    if not _may_quote(run, asked_to_quote(run)):
-        return {}
-    return {str(number): finding.quoted for number, finding in enumerate(findings) if isinstance(finding, Quoting)}
+def stores_quotes(run: Run) -> bool:
+    """For the findings of a run that is ending. Its terminal and notebook show them, so they too need leave."""
+    return _may_quote(run, asked_to_quote(run))
 
 
 def withholds_text(run: Run) -> bool:

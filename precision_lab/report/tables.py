@@ -46,6 +46,11 @@ def by_column(columns: Mapping[str, Cells]) -> pd.DataFrame:
     return pd.DataFrame({name: [cells.get(key, "-") for key in keys] for name, cells in columns.items()}, labels)
 
 
+def by_row(rows: Mapping[str, Mapping[str, str]], title: str) -> pd.DataFrame:
+    """A table for a terminal, in the order of `rows`. `title` stands over their names."""
+    return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name=title)).fillna("-")
+
+
 def listing(name: str, table: pd.DataFrame) -> Listing:
     shown, which = _abridge(table, MOST_SUMMARY_ROWS if name == "summary" else MOST_ROWS)
     note = f"Abridged to {which}: {len(shown):,} of {len(table):,} rows. All are in {name}.parquet." if which else ""

@@ -1,44 +1,69 @@
 """Printing. Everything goes out as plain text, so that no user's words are read as markup or escapes."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from precision_lab.errors import plain
-from precision_lab.numerics.presets import get_regime
-from precision_lab.report.lines import print_pairs, say
-from precision_lab.report.provenance import about_candidate, about_plan, about_products, heading
+from precision_lab.report.differences import about_conditions
+from precision_lab.report.lines import say
+from precision_lab.report.provenance import emulated, heading
+from precision_lab.runs.findings import Finding, Kind
 from precision_lab.runs.results import Run
+from precision_lab.runs.store import REPORT
 from precision_lab.runs.verdicts import GATE_TRIPPED
+
+LINES = 25  # that a run aims to print
+_ANSWER_LINES = 8  # that its answer may take, however long the rest is
+_AROUND_TABLE = 4  # lines: the header, its rule, and a blank one at each end
 
 
 def print_run(run: Run) -> None:
-    manifest = run.manifest
-    say(f"{heading(manifest)}\n", style="bold")
-    for finding in run.answer:
-        say(finding)
-    print_table(run.shown)
-    for note in run.notes:
-        say(note)
-    say("")
-    products, regimes = manifest["products"], map(get_regime, manifest["regimes"])
-    described = {each.name: each.describe(native_fp8=products["native_fp8"]) for each in regimes}
-    print_pairs(described | {name: about_candidate(each) for name, each in manifest.get("candidates", {}).items()})
-    for sentence in about_products(products):
-        say(f"\n{sentence}")
-    if (plan := manifest.get("plan", {})).get("device_memory"):
-        say(f"\n{about_plan(plan)}")
-    say(f"\nStored in {run.path}")
-    if manifest["gate_tripped"]:
-        say(GATE_TRIPPED)
+    """The answer, one table and the next command. Only the answer is ever cut short, and the report has it whole."""
+    title = f"{heading(run.manifest)}\n"
+    cautions = [*run.findings_of(Kind.CAUTION), *about_conditions(run)]
+    closing = [*run.findings_of(Kind.NEXT)[:1], f"Stored in {run.path}", f"The rest is in {run.path / REPORT}"]
+    if names := emulated(run.manifest):
+        cautions.append(f"Emulated: {', '.join(names)}.")
+    if run.manifest["gate_tripped"]:
+        closing.append(GATE_TRIPPED)
+    room = LINES - count_lines([title, *cautions, *closing]) - len(run.brief) - _AROUND_TABLE
+
+    say(title, style="bold")
+    for sentence in [*_fitting(run.findings_of(Kind.ANSWER), max(room, _ANSWER_LINES)), *cautions]:
+        say(sentence)
+    print_table(run.brief, paged=False)
+    for sentence in closing:
+        say(sentence)
+
+
+def count_lines(texts: Iterable[str]) -> int:
+    """As this terminal wraps them. A pipe counts as 80 columns."""
+    width = Console().width
+    return sum(max(math.ceil(cell_len(line) / width), 1) for text in texts for line in plain(text).split("\n"))
+
+
+def _fitting(answer: Sequence[Finding], room: int) -> Sequence[str]:
+    """As many of its findings as there is room for. If even the first is too long, the end of its code goes."""
+    if count_lines(answer) <= room + 1:  # the line that would tell of a cut
+        return answer
+    kept: list[str] = [*answer[: _most_that_fit(answer, room)]]
+    if not kept:
+        sentence, code = answer[0].sentence, answer[0].code.splitlines()
+        kept = [Finding(sentence, "\n".join(code[: _most_that_fit(code, room - count_lines([sentence]))]))]
+    return kept if kept == list(answer) else [*kept, "… The report has the whole answer."]
+
+
+def _most_that_fit(texts: Sequence[str], room: int) -> int:
+    return sum(total <= room for total in itertools.accumulate(count_lines([text]) for text in texts))
 
 
 def print_table(frame: pd.DataFrame, *, justify: Any = "right", paged: bool = True) -> None:
@@ -58,17 +83,6 @@ def print_table(frame: pd.DataFrame, *, justify: Any = "right", paged: bool = Tr
         console.print()
         Console(width=_width(page)).print(table)
     console.print()
-
-
-@contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
-    """Yields a function that advances the bar by a share of the whole. It shows on a terminal only."""
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    is_watched = console.is_terminal or console.is_jupyter
-    with Progress(*columns, console=console, transient=True, disable=not is_watched) as bar:
-        task = bar.add_task(plain(label), total=1)
-        yield lambda share: bar.advance(task, share)
 
 
 def _width(columns: list[list[str]]) -> int:

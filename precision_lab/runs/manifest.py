@@ -4,6 +4,8 @@ from typing import Any, Self
 
 import pydantic
 
+from precision_lab.runs.findings import Kind
+
 
 class _Part(pydantic.BaseModel):
     """A key with a default may be absent, and any other key may be added."""
@@ -48,6 +50,14 @@ class _Canary(_Part):
     expected: Any
 
 
+class _Finding(_Part):
+    kind: Kind = pydantic.Field(strict=False)
+    sentence: str
+    code: str = ""
+    row: str = ""
+    quoted: str = ""
+
+
 class _Display(_Part):
     title: str | None
     index: list[str | int | float]
@@ -76,14 +86,14 @@ class Manifest(_Part):
     text: _Text = _NO_TEXT
     verify_text: _Text = _NO_TEXT
     display: _Display
+    brief: _Display
     sweep: dict[str, Any]
     versions: _Versions
     execution: dict[str, str]
     products: _Products
     tables: list[str]
-    findings: list[str]
-    quoting: dict[str, str]
-    notes: int
+    findings: list[_Finding]
+    trains: bool
     cautions: list[str]
     gate_tripped: bool
     regimes: list[_Regime]

@@ -1,4 +1,4 @@
-"""From run format 1 to format 2. No other module knows that there was an older format.
+"""From run formats 1 and 2 to format 3. No other module knows that there were older formats.
 
 A run is upgraded in memory as it is opened. Its files stay as they are, until `resume` stores the upgraded manifest.
 Format 1 grew without a new number, so each step here looks for what a run lacks. Tables and checkpoints need no step:
@@ -36,6 +36,11 @@ _LITERAL = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""  # a string as Python 
 # Two findings named a token of the user's: a massive activation's, and an engine's worst.
 _NAMED_TOKEN = re.compile(rf"(at position \d+) \({_LITERAL}\)|(The worst token), {_LITERAL},")
 
+_CODE = "\n    "  # what set a finding's code apart from its sentence
+_IN_DOUBT = re.compile(r"\S+ is (unverified|tight)\b")
+_ANSWERS = 3  # of the findings at the start, which were the verdicts
+_TRAINING_STUDIES = ("train", "finetune", "grad_underflow", "throughput", "underflow_table")
+
 _UNPAIRED = (
     "This run predates paired verdicts, so it may call a clear difference within the spread, and a task's metrics in "
     "it are means over batches. Run it anew."
@@ -52,8 +57,45 @@ def upgraded_keys(keys: Mapping[str, Any]) -> Fields:
 
 def upgraded_manifest(stored: Fields, config: Path) -> Fields:
     """`config` is the run's `config.yaml`."""
-    if stored["format_version"] != 1:
-        return stored
+    manifest = stored
+    if manifest["format_version"] == 1:
+        manifest = _in_format_2(manifest, config)
+    if manifest["format_version"] == 2:
+        manifest = _in_format_3(manifest)
+    return manifest
+
+
+def _in_format_3(stored: Fields) -> Fields:
+    """Findings were strings, whose layout and first words said what they were. There was one printed table."""
+    if not isinstance(stored["findings"], list):
+        raise TypeError("Findings are a list.")
+    rows = {*(regime["name"] for regime in stored["regimes"]), *stored.get("candidates", ())}
+    findings = []
+    for number, text in enumerate(stored["findings"]):
+        sentence, _, code = text.partition(_CODE)
+        finding = {"kind": _kind_of(sentence, number, stored), "sentence": sentence, "code": code.replace(_CODE, "\n")}
+        if (first_word := sentence.split(" ")[0].rstrip(":")) in rows:
+            finding["row"] = first_word
+        if quoted := stored["quoting"].get(str(number)):
+            finding["quoted"] = quoted
+        findings.append(finding)
+    kept = {key: value for key, value in stored.items() if key not in ("quoting", "notes")}
+    trains = stored["study"] in _TRAINING_STUDIES
+    return kept | {"findings": findings, "brief": stored["display"], "trains": trains, "format_version": 3}
+
+
+def _kind_of(sentence: str, number: int, stored: Fields) -> str:
+    if number >= len(stored["findings"]) - stored["notes"]:
+        return "note"
+    if sentence.startswith("Next, "):
+        return "next"
+    texts = [stored[key]["name"] for key in ("text", "verify_text") if key in stored]
+    if _IN_DOUBT.match(sentence) or any(sentence.startswith(f"In {name}, ") for name in texts):
+        return "caution"
+    return "answer" if number < _ANSWERS else "detail"
+
+
+def _in_format_2(stored: Fields, config: Path) -> Fields:
     manifest = upgraded_keys(stored | {key: value for key, value in _UNSTATED.items() if key not in stored})
     manifest |= _split_quotes(manifest["findings"])
     manifest["display"] = _unpadded(manifest["display"])

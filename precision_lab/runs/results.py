@@ -12,10 +12,10 @@ import pandas as pd
 
 from precision_lab.errors import DamagedRun, GateTripped, InputError, unknown
 from precision_lab.runs.damage import UNREADABLE, cut_files, describe_damage
-from precision_lab.runs.findings import as_html
+from precision_lab.runs.findings import Finding, Kind, as_html
 from precision_lab.runs.manifest import Manifest
 from precision_lab.runs.migration import upgraded_keys, upgraded_manifest
-from precision_lab.runs.store import CONFIG, FORMAT_VERSION, MANIFEST, SUMMARY
+from precision_lab.runs.store import CONFIG, FORMAT_VERSION, MANIFEST, REPORT, SUMMARY
 from precision_lab.runs.verdicts import headline_table, verdicts_of
 from precision_lab.yaml_files import read_mapping
 
@@ -56,20 +56,22 @@ class Run:
         return self.table("summary")
 
     @property
-    def findings(self) -> list[str]:
+    def findings(self) -> list[Finding]:
         """What the run showed, in plain sentences. They may name a token if the run had leave to quote."""
-        quoting = self.manifest["quoting"]
-        return [quoting.get(str(number), finding) for number, finding in enumerate(self.manifest["findings"])]
+        return list(map(Finding.from_dict, self.manifest["findings"]))
+
+    def findings_of(self, *kinds: Kind) -> list[Finding]:
+        return [finding for finding in self.findings if finding.kind in kinds]
 
     @property
-    def answer(self) -> list[str]:
-        """The findings that come first: the verdicts, their causes, and the next command to type."""
-        return self.findings[: len(self.findings) - self.manifest["notes"]]
+    def answer(self) -> list[Finding]:
+        """The findings for a reader in a hurry: the answer, what qualifies it, and the commands to type next."""
+        return self.findings_of(Kind.ANSWER, Kind.CAUTION, Kind.NEXT)
 
     @property
-    def notes(self) -> list[str]:
-        """The other findings: method and caveats."""
-        return self.findings[len(self.answer) :]
+    def notes(self) -> list[Finding]:
+        """The findings on method."""
+        return self.findings_of(Kind.NOTE)
 
     @property
     def verdicts(self) -> dict[str, str]:
@@ -79,9 +81,13 @@ class Run:
 
     @property
     def shown(self) -> pd.DataFrame:
-        """The table that the run printed, as text."""
-        stored = self.manifest["display"]
-        return pd.DataFrame(stored["data"], pd.Index(stored["index"], name=stored["title"]), stored["columns"])
+        """Every headline figure, as text."""
+        return _as_frame(self.manifest["display"])
+
+    @property
+    def brief(self) -> pd.DataFrame:
+        """The sorted table that the run printed, as text."""
+        return _as_frame(self.manifest["brief"])
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -111,7 +117,9 @@ class Run:
             raise GateTripped("\n".join([*self.answer, f"Stored in {self.path}"]))
 
     def _repr_html_(self) -> str:
-        return as_html(self.answer) + self.shown.to_html() + as_html([*self.notes, f"Stored in {self.path}"])
+        closing = Finding(f"Stored in {self.path}, where {REPORT} has the rest.")
+        below = [*self.findings_of(Kind.NEXT)[:1], closing]
+        return as_html(self.findings_of(Kind.ANSWER, Kind.CAUTION)) + self.brief.to_html() + as_html(below)
 
 
 @dataclass(frozen=True)
@@ -223,6 +231,10 @@ def read_whole(run: Run) -> tuple[dict[str, pd.DataFrame], list[str]]:
         except DamagedRun:
             damaged.append(f"{name}.parquet")
     return tables, list(dict.fromkeys(damaged))
+
+
+def _as_frame(stored: dict[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame(stored["data"], pd.Index(stored["index"], name=stored["title"]), stored["columns"])
 
 
 def _is_run(path: Path) -> bool:

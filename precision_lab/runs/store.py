@@ -18,7 +18,7 @@ import pandas as pd
 
 from precision_lab.errors import DISK_ERRNOS, DiskFault, InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 CONFIG = "config.yaml"
 SUMMARY = "summary.csv"
@@ -26,14 +26,15 @@ REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
 ROLLOUTS = "rollouts.jsonl"
 
+_NO_TABLE: dict[str, Any] = {"title": None, "index": [], "columns": [], "data": []}
 # Every manifest has these from the start, so that no reader need ask whether it does.
 _BLANK: dict[str, Any] = {
     "sweep": {},
     "tables": [],
-    "display": {"title": None, "index": [], "columns": [], "data": []},
-    "findings": [],  # with none of the user's text
-    "quoting": {},  # by a finding's number, its form that quotes the text
-    "notes": 0,  # how many of the findings, at their end, are method and caveats
+    "display": _NO_TABLE,  # every headline figure, for the report
+    "brief": _NO_TABLE,  # the one sorted table that a terminal prints
+    "findings": [],  # only the field `quoted` of one may hold the user's text
+    "trains": False,  # whether optimizers and loss scales have any part in it
     "cautions": [],
     "gate_tripped": False,
 }

@@ -38,6 +38,10 @@ def verdicts_of(tables: Mapping[str, "pd.DataFrame"]) -> dict[str, str]:
     return found
 
 
+def tripping(verdicts: Mapping[str, str], fail_on: str | None) -> dict[str, str]:
+    """Those that are `fail_on` or worse."""
+    return {name: verdict for name, verdict in verdicts.items() if fail_on and SEVERITY[verdict] >= SEVERITY[fail_on]}
+
+
 def trips(verdicts: Mapping[str, str], fail_on: str | None) -> bool:
-    """Whether any is `fail_on` or worse."""
-    return any(fail_on and SEVERITY[verdict] >= SEVERITY[fail_on] for verdict in verdicts.values())
+    return bool(tripping(verdicts, fail_on))

@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import math
+import os
 import pkgutil
 import re
 import secrets
@@ -14,9 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from precision_lab.errors import InputError, unknown
-from precision_lab.numerics.presets import abridge
+from precision_lab.numerics.presets import abridge, get_regime
 from precision_lab.numerics.regime import Regime
-from precision_lab.records import refuse_split_number, validate
+from precision_lab.records import comma_listed, refuse_split_number, validate
 from precision_lab.runs.migration import upgraded_keys
 from precision_lab.studies.keys import Hosts, Mesh, PlannedConfig, SpreadConfig, StudyConfig
 from precision_lab.studies.train.keys import TrainingConfig
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 MAX_SWEEP = 256
 
 _MESH_KEYS = ("mesh.data", "mesh.model")
+_BARE_ITEM = re.compile(r"(?![\d.]+$)[\w./~@+-]+")  # a name or a path that can stand between commas
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -40,6 +42,7 @@ class Job:
     config: StudyConfig
     swept: Mapping[str, Any] = field(default_factory=dict)
     sweep_id: str = field(default="", compare=False)  # the same for all the runs of one command
+    regime_files: Mapping[Regime, str] = field(default_factory=dict, compare=False)  # as the user named them
 
     @property
     def is_resumable(self) -> bool:
@@ -102,11 +105,12 @@ class Experiment:
         jobs: list[Job] = []
         sweep_id = secrets.token_hex(4)
         for values in itertools.product(*sweeps.values()):
-            config = validate(self.config_class, nest(keys | dict(zip(sweeps, values, strict=True))))
+            typed = nest(keys | dict(zip(sweeps, values, strict=True)))
+            config = validate(self.config_class, typed)
             resolved = _flatten(config.model_dump(mode="json"))
             swept = {key: resolved.get(key) for key in sweeps}
             if all(job.swept != swept for job in jobs):  # as in any other list, a value counts once
-                jobs.append(Job(self.name, self.study, config, swept, sweep_id))
+                jobs.append(Job(self.name, self.study, config, swept, sweep_id, _regime_files(typed)))
         return jobs
 
 
@@ -160,11 +164,19 @@ def as_typed(value: Any) -> str:
         value = abridge(value)
     elif isinstance(value, list | tuple):
         value = [abridge(item) if isinstance(item, Regime) else item for item in value]
-        if value and all(isinstance(item, str) and item.isidentifier() for item in value):
+        if value and all(isinstance(item, str) and _BARE_ITEM.fullmatch(item) for item in value):
             return ",".join(value)
         if all(isinstance(item, int | float) for item in value):  # without brackets, 128,512 could be one number
             return f"[{','.join(map(str, value))}]"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _regime_files(keys: Mapping[str, Any]) -> dict[Regime, str]:
+    """Of keys that are known to be sound."""
+    specs = [*comma_listed(keys.get("regimes")), keys.get("base"), keys.get("sampler")]
+    specs += [each.get("regime") for each in comma_listed(keys.get("candidates")) if isinstance(each, dict)]
+    paths = [os.fspath(spec) for spec in specs if isinstance(spec, str | os.PathLike)]
+    return {get_regime(path): path for path in paths if names_yaml_file(path)}
 
 
 def _experiment_files() -> dict[str, Path]:

@@ -31,6 +31,7 @@ from precision_lab.models.staged import Shape, StagedModel
 from precision_lab.models.stored.chat_template import find_chat_template
 from precision_lab.models.stored.gguf.tokenizer import tokenizer_of
 from precision_lab.models.stored.source import Source
+from precision_lab.progress import announce
 from precision_lab.streaming.agreement import check_agreement
 from precision_lab.streaming.plan import longest, plan_for
 from precision_lab.streaming.residence import OnDevice
@@ -86,6 +87,7 @@ def open_inputs(
 
     So a mistake costs no download. `first_batch` is the shape at which the study will run the longest window.
     """
+    announce("reading the text")
     text = open_text(*spec, prompts=cut is cut_prompts)
     blueprint = open_blueprint(model)
     tokenizer, windows, described = _cut(text, spec, blueprint, seq_len, cut, reading)
@@ -112,8 +114,10 @@ def with_weights(
     backend: Backend,
 ) -> Inputs:
     """A model that has an oracle is measured only if it agrees with that."""
+    announce("opening the model")
     pretrained = blueprint.open(shape)
     about_model = pretrained.identity() | check_agreement(pretrained, windows, shape, backend)
+    announce("measuring")
     return Inputs(pretrained, tokenizer, windows, {"model": about_model, "text": about_text}, shape)
 
 

@@ -14,21 +14,9 @@ from precision_lab.data.sizes import WINDOW_TOKENS
 from precision_lab.errors import InputError
 from precision_lab.numerics.presets import abridge, get_regime, named_with_cache, told_apart
 from precision_lab.numerics.regime import KVCache, Regime
-from precision_lab.records import Count, Lowered, Record, listed, validate_choice
-from precision_lab.yaml_files import names_yaml_file
+from precision_lab.records import Count, Lowered, Record, comma_listed, validate_choice
 
 T = TypeVar("T")
-
-
-def _listed(value: Any) -> Any:
-    """One item, or `a,b`, stands for a list."""
-    if isinstance(value, str) and "=" not in value and not (names_yaml_file(value) and _is_file(value)):
-        return [item.strip() for item in value.split(",")]
-    return listed(value)
-
-
-def _is_file(spec: str) -> bool:
-    return os.path.isfile(os.path.expanduser(spec))  # noqa: PTH111, PTH113 (a Path raises on a long name)
 
 
 def _known_encoding(name: str) -> str:
@@ -51,7 +39,7 @@ def _read_switch(value: Any) -> Literal["auto"] | bool:
 
 
 def _read_regimes(specs: Any) -> tuple[Regime, ...]:
-    specs = _listed(specs)
+    specs = comma_listed(specs)
     keys = [spec.strip()[0] if isinstance(spec, str) and spec.count("=") == 1 else None for spec in specs]
     if any(first and second and first != second for first, second in itertools.pairwise(keys)):
         raise InputError("""A jmp string inside a list needs quotes: 'regimes=[bf16,"p=f32,c=f16,o=f32"]'.""")
@@ -66,7 +54,7 @@ Switch = Annotated[Literal["auto"] | bool, PlainValidator(_read_switch)]
 Platform = Annotated[Literal["cpu", "gpu", "tpu"] | None, Lowered]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: str(v) if isinstance(v, os.PathLike) else v)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
-ListOf = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(_listed)]
+ListOf = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(comma_listed)]
 Distinct = AfterValidator(lambda items: tuple(dict.fromkeys(items)))
 # Files are stored in full, so that a run's config.yaml reruns it whatever becomes of them.
 AnyRegime = Annotated[Regime, PlainValidator(get_regime), PlainSerializer(abridge)]
@@ -171,8 +159,7 @@ class CandidateKeys(Record):
 
 
 def _read_candidates(specs: Any) -> list[Any]:
-    is_one = isinstance(specs, str) and os.path.exists(os.path.expanduser(specs))  # noqa: PTH110, PTH111
-    specs = [] if specs in (None, "") else [specs] if is_one else _listed(specs)
+    specs = [] if specs in (None, "") else comma_listed(specs)
     return [{"model": spec} if isinstance(spec, str | os.PathLike) else spec for spec in specs]
 
 

@@ -1,9 +1,12 @@
 """What a stored run records: the conditions under which it was made, and its outcome."""
 
+import dataclasses
 import importlib.metadata
 import platform
 from collections.abc import Sequence
 from typing import Any
+
+import pandas as pd
 
 from precision_lab import __version__
 from precision_lab.data.omissions import describe_omissions
@@ -14,7 +17,7 @@ from precision_lab.models.stored.adapters import about_adapter
 from precision_lab.numerics.regime import Regime
 from precision_lab.report.differences import TEXTS
 from precision_lab.report.page import render_or_excuse
-from precision_lab.report.quoting import quoting_forms
+from precision_lab.report.quoting import stores_quotes
 from precision_lab.runs.results import Run
 from precision_lab.runs.store import RunFolder
 from precision_lab.studies.base import Outcome
@@ -37,22 +40,27 @@ def conditions(regimes: Sequence[Regime], backend: Backend, other_packages: Sequ
 def store(outcome: Outcome, folder: RunFolder, **fields: Any) -> None:
     omissions = [sentence for key in TEXTS for sentence in describe_omissions(outcome.identity.get(key) or {})]
     about_model = _about_model(outcome.identity.get("model") or {})
-    findings = [*outcome.findings, *about_model, *omissions, *outcome.next_steps, *outcome.notes]
+    findings = dataclasses.replace(outcome, cautions=[*outcome.cautions, *about_model, *omissions]).findings
     try:
+        quote = stores_quotes(Run(folder.path, {**folder.manifest(), **outcome.identity}))
         folder.finish(
             outcome.tables,
             lambda manifest: render_or_excuse(Run(folder.path, manifest), charts_of),
             **outcome.identity,
-            display={"title": outcome.display.index.name, **outcome.display.to_dict("split")},
+            display=_as_stored(outcome.display),
+            brief=_as_stored(outcome.display if outcome.brief is None else outcome.brief),
             gate_tripped=outcome.gate_tripped,
-            findings=findings,
-            quoting=quoting_forms(findings, Run(folder.path, {**folder.manifest(), **outcome.identity})),
-            notes=len(outcome.notes),
+            findings=[finding.to_dict(quote=quote) for finding in findings],
+            trains=outcome.trains,
             **fields,
         )
     except DiskFault as error:
         error.findings = findings
         raise
+
+
+def _as_stored(table: pd.DataFrame) -> dict[str, Any]:
+    return {"title": table.index.name, **table.to_dict("split")}
 
 
 def _about_model(identity: dict[str, Any]) -> list[str]:

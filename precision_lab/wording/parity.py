@@ -60,9 +60,11 @@ def about_saved(found: SavedParity, regime: Regime) -> list[str]:
             findings.append(f"The last before it that agrees is {found.last}.")
     else:
         findings = [
-            f"The gap is unexplained. {found.first} is as large as some of the reference's values, but lies near none, "
-            "and no saved output shows that it is harmless."
+            f"The gap is unexplained. {found.first} has the size of some of the reference's values, but matches none "
+            "of them. Either the two part there, or it is a value that the reference does not compute."
         ]
+        if not found.has_output:
+            findings.append("No saved tensor matches an output of the reference. If you saved none, add them to tell.")
     if found.has_narrow_tables:
         findings.append(
             "The tensors fit a run whose buffers were cast too, as module.to(dtype) casts RoPE's rates. "

@@ -8,6 +8,8 @@ import pandas as pd
 from precision_lab.analysis.underflow import lost_by_scope
 from precision_lab.gradients.windows import VANISHING
 from precision_lab.report.numbers import percent, power, scientific
+from precision_lab.report.tables import by_row
+from precision_lab.runs.findings import Finding
 
 NOTABLE = 1e-3  # a share of zeroed gradients that is worth a sentence
 
@@ -17,8 +19,25 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("predicted (realised)")
 
 
-def findings(tables: Mapping[str, pd.DataFrame], max_lost: float) -> list[str]:
-    sentences = [_usable_scales(usable, max_lost) for usable in tables["windows"].itertuples()]
+def brief(summary: pd.DataFrame) -> pd.DataFrame:
+    """A row for each format and loss scale. Shares are predicted, and the error is of real weight gradients."""
+    rows: dict[str, dict[str, str]] = {}
+    for row in summary.sort_values(["format", "loss_scale", "kind"], ascending=[False, True, False]).itertuples():
+        cells = rows.setdefault(f"{row.format} × {power(row.loss_scale)}", {})
+        cells[f"{row.kind}s zeroed"] = percent(row.to_zero_fraction)
+        if row.kind == "weight" and isinstance(row.regime, str):
+            cells["real error"] = scientific(row.relative_error)
+    return by_row(rows, "gradients in").sort_index(
+        axis="columns", key=lambda names: names == "real error", kind="stable"
+    )
+
+
+def answer(tables: Mapping[str, pd.DataFrame], max_lost: float) -> list[str]:
+    return [Finding(_usable_scales(usable, max_lost), row=usable.format) for usable in tables["windows"].itertuples()]
+
+
+def details(tables: Mapping[str, pd.DataFrame]) -> list[str]:
+    sentences = []
     for fmt in tables["windows"].format:
         sentences += _losses(fmt, tables["summary"], tables["scopes"])
     for regime, rows in tables["realised"].groupby("regime", sort=False):

@@ -118,7 +118,7 @@ def test_printing_shows_the_figures_that_answer():
     assert re.search(r"relative error +0 +\S+ +1\n", str(pl.compare(rms_norm, LOUD, logits=False)))
     assert re.search(r"fp16 +1 +False +25% +0% +0%\n +2\^8 +False +0% +25% +25%", str(tracked()))
     fix = pl.get_regime({"base": "fp16", "name": "fix", "rules": [{"scope": "$", "format": "fp32"}]})
-    assert re.fullmatch("fix: fp32 parameters, fp16 compute.*; operations in no scope → fp32;.*", str(fix))
+    assert re.fullmatch("fix: fp32 parameters, fp16 compute.*; operations in no scope → fp32", str(fix))
 
 
 def test_the_tracker_names_a_better_loss_scale_only_if_there_is_one():

@@ -96,7 +96,7 @@ def test_a_run_with_fp8_kernels_says_native_everywhere(cli, tiny, monkeypatch):
         pytest.skip(trial.evidence)
     keys = f"model={tiny}", "regimes=fp8,mxfp8", "seq_len=16", "max_tokens=128", "sweep.native_fp8=[true,false]"
     status, printed = cli("run", "exp=kl_vs_fp32", *keys)
-    assert (status, printed.count("ran natively"), printed.count("emulated")) == (0, 1, 3), printed
+    assert (status, printed.count("Emulated: mxfp8."), printed.count("Emulated: fp8, mxfp8.")) == (0, 1, 1), printed
     emulated, native = sorted(pl.load_results("results"), key=lambda run: run.manifest["products"]["native_fp8"])
     assert native.manifest["execution"] == {"fp32": "native", "fp8": "native", "mxfp8": "emulated"}
     assert [run.summary.emulated.tolist() for run in (native, emulated)] == [[False, False, True], [False, True, True]]

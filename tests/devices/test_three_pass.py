@@ -88,7 +88,8 @@ def test_a_run_says_that_it_took_three_passes_and_finds_the_same(cli, copy_check
     save_file({name: tensor.astype(BF16) for name, tensor in load_file(file).items()}, file)
     keys = f"model={file.parent}", "regimes=fp64", "seq_len=16", "max_tokens=64", "sweep.three_pass=[true,false]"
     status, printed = cli("run", "exp=kl_vs_fp32", *keys)
-    assert (status, printed.count("took three BF16 passes")) == (0, 1), printed
+    pages = "".join(page.read_text() for page in tmp_path.glob("results/*/report.html"))
+    assert (status, pages.count("took three BF16 passes")) == (0, 1), printed
     runs = {run.manifest["products"]["three_pass"]: run for run in pl.load_results("results")}
     from_fp64 = {key: run.summary.kl_mean[1] for key, run in runs.items()}
     assert 0 < from_fp64[True] < 4 * from_fp64[False] and from_fp64[True] != from_fp64[False]

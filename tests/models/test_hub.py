@@ -114,7 +114,7 @@ def test_stop_tokens_that_the_cache_cannot_settle_are_a_finding(hub, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"prompt": "Once"}')
     keys = {"regimes": "fp32", "new_tokens": 1, "batch_sizes": 1, "out": tmp_path}
     run = pl.run("greedy_divergence", model=NAME, text=tmp_path / "a.jsonl", **keys)
-    assert "the stop tokens are config.json's: [1]" in " ".join(run.notes)
+    assert "the stop tokens are config.json's: [1]" in " ".join(run.answer)
     assert run.table("continuations").prompt.tolist() == ["Once"]
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import precision_lab as pl
 from precision_lab.numerics.presets import get_regime
+from precision_lab.runs.findings import Finding, Kind
 from precision_lab.runs.migration import upgraded_keys
 from precision_lab.runs.results import open_run
 from precision_lab.studies.kl_vs_fp32.findings import display
@@ -25,7 +26,7 @@ class Samples:
     def __init__(self, out):
         self.out = out
 
-    def store(self, tables, experiment="kl_vs_fp32", config="seq_len: 32", **manifest):
+    def store(self, tables, experiment="kl_vs_fp32", config="seq_len: 32", findings=(), **manifest):
         names = tables["summary"].get("regime", pd.Series()).dropna().unique()
         defaults = {
             **upgraded_keys({"study": experiment}),
@@ -35,7 +36,8 @@ class Samples:
         text = {"name": "notes.txt", "tokens": 64, "scored_tokens": 64, "sha256": "a" * 64} | manifest.get("text", {})
         folder = new_run(self.out, experiment, config, **defaults | manifest | {"text": text})
         shown = display(tables["summary"]) if "perplexity" in tables["summary"] else pd.DataFrame()
-        folder.finish(tables, display={"title": None, **shown.to_dict("split")})
+        stored = [Finding.of(text, Kind.ANSWER).to_dict(quote=True) for text in findings]
+        folder.finish(tables, display={"title": None, **shown.to_dict("split")}, findings=stored)
         return open_run(folder.path)
 
     @staticmethod

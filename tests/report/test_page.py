@@ -14,7 +14,6 @@ from precision_lab.report import page as page_module
 from precision_lab.report.colours import colour_of
 from precision_lab.report.differences import differences
 from precision_lab.report.tables import headlines
-from precision_lab.runs.findings import split_code
 from precision_lab.studies.base import Outcome
 from precision_lab.studies.experiments import charts_of, get_experiment
 from precision_lab.studies.kl_vs_fp32 import run as kl_vs_fp32
@@ -79,7 +78,7 @@ def test_a_real_run_stores_its_page_and_store_tokens_keeps_the_text_out(tiny, tm
     page = Page((run.path / "report.html").read_text("utf-8"))
     assert page.under("h2") == ["Figures", "Tables", "Method and caveats", "Regimes", "Provenance"]
     assert len(page.figures) == 5
-    assert all(part in page.text for finding in run.findings for part in split_code(finding))
+    assert all(part in page.text for finding in run.findings for part in (finding.sentence, finding.code))
     assert pl.get_regime("bf16").describe() in page.text and run.manifest["text"]["sha256"] in page.text
     assert "Z" not in page.under("span", "td") and "token_id" not in page.text
     assert len(page.source) < 150_000
@@ -116,7 +115,7 @@ def test_users_text_stays_text_in_the_terminal_the_config_and_the_csv(study, awk
     display = pd.DataFrame(dict.fromkeys(awkward[:3], awkward), index=awkward)
     status, printed, folder = study({"summary": summary}, f"regimes={regimes}", findings=awkward, display=display)
     assert status == 0 and "\x1b" not in printed
-    assert all(printed.count(name) >= 6 for name in awkward[:-1])  # the table, the regimes and the findings
+    assert all(printed.count(name) >= 5 for name in awkward[:-1])  # the table and the findings
 
     (job,) = get_experiment(str(folder / "config.yaml")).jobs({})
     assert [regime.name for regime in job.config.regimes] == ["fp32", *awkward]

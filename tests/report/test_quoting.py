@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 import precision_lab as pl
 from precision_lab.report import page as page_module
 from precision_lab.report.quoting import TEXT_COLUMNS, to_pass_on, withholds_text
+from precision_lab.runs.findings import Finding
 from precision_lab.studies.experiments import charts_of, get_experiment, list_studies
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -117,7 +118,7 @@ def quoting(samples):
     def store(token=CANARY, **manifest):
         tables = {"summary": pd.DataFrame({"regime": ["bf16"]}), "massive": pd.DataFrame({"token": [CANARY]})}
         return samples.store(
-            tables, findings=["A token is massive."], quoting={"0": f"{token} is massive."}, **manifest
+            tables, findings=[Finding("A token is massive.", quoted=f"{token} is massive.")], **manifest
         )
 
     return store

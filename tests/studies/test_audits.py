@@ -32,7 +32,7 @@ def test_the_planted_fault_is_named_and_trips_the_gate(faulty, cli):
         "dot_general",
         "fatal",
     ]
-    assert "model.layers.1.mlp.up_proj" in printed and "1 window of 48 tokens" in printed
+    assert "model.layers.1.mlp.up_proj" in printed and "1 window of 48 tokens" in pl.load_results()[0].notes[-1]
 
 
 @pytest.mark.parametrize("study", ["activation_audit", "kl_vs_fp32"])
@@ -63,7 +63,7 @@ def loud_scores(copy_checkpoint):
 def test_a_fault_of_eager_attention_alone_is_said_to_be_so(study, loud_scores, tmp_path):
     run = pl.run(study, model=loud_scores, **SHORT, regimes="fp16", out=tmp_path)
     assert run.summary.regime.tolist() == ["fp32", "fp16"] and np.isnan(run.summary.kl_mean[1])
-    assert "fp16 is broken, but fp16_fused is" in run.answer[-2] and "Transformers by default" in run.answer[-2]
+    assert "fp16 is broken, but fp16_fused is" in run.answer[1] and "Transformers by default" in run.answer[1]
 
 
 @pytest.mark.heavy

@@ -155,4 +155,4 @@ def test_other_tokens_are_refused_by_name(tiny, copy_checkpoint, refusal):
 
 def test_two_rows_may_not_share_a_name(tiny, tmp_path, refusal):
     shutil.copytree(tiny, tmp_path / "bf16")
-    assert "name: mine" in refusal("run", "exp=kl_vs_fp32", f"model={tiny}", "candidates=[bf16]")
+    assert "name: mine" in refusal("run", "exp=kl_vs_fp32", f"model={tiny}", "regimes=bf16", "candidates=[bf16]")

@@ -125,9 +125,9 @@ def test_the_metrics_are_those_of_float64_by_hand(drifting, forward):
 
 def test_the_findings_open_with_the_verdict_the_cause_and_a_command(drifting):
     run, _ = drifting
-    verdict, cause, command = run.answer
+    verdict, cause, *cautions, command = run.answer
     assert verdict.startswith("The engine is unexplained") and "likely cause" in cause
-    assert command.endswith("config.yaml candidates=YOUR_FILE") and "Left out: 1 token" in "".join(run.notes)
+    assert command.endswith("config.yaml") and "candidates=FILE" in command and "Left out: 1 token" in cautions[0]
     assert run.summary.verdict[0] == "unexplained" and run.manifest["gate_tripped"]
     page = (run.path / "report.html").read_text()
     assert page.count("<svg") >= 3 and "The worst tokens" in page and "could not be" not in page
@@ -244,7 +244,7 @@ def test_no_precision_is_assumed_and_no_token_is_quoted(tiny, engine, tmp_path):
     file = saved(tmp_path / "r.jsonl", engine(noisy(0.003)))
     run = pl.run("engine_mismatch", model=tiny, rollouts=file, fail_on="unexplained", out=tmp_path)
     assert list(run.summary.regime) == ["engine", "fp32"] and run.summary.verdict[0] == "unverified"
-    assert run.manifest["gate_tripped"] and run.answer[-1].endswith("regimes=YOUR_REGIME")
+    assert run.manifest["gate_tripped"] and "add regimes=NAME" in run.answer[-1]
     assert "The worst token is at step" in "".join(run.notes)
     named = pl.run(run.path / "config.yaml", regimes="bf16")
     assert named.summary.verdict[0] == "explained" and not named.manifest["gate_tripped"]

@@ -11,7 +11,6 @@ from safetensors.numpy import load_file, save_file
 import precision_lab as pl
 from precision_lab.profiling.costs import count_costs
 from precision_lab.report.numbers import scientific
-from precision_lab.runs.findings import split_code
 from precision_lab.studies.experiments import get_experiment
 from precision_lab.studies.inputs import open_inputs
 from precision_lab.studies.keys import TextSpec
@@ -29,7 +28,7 @@ def repaired(faulty, tmp_path_factory):
 
 
 def code_in(finding):
-    return split_code(finding)[1]
+    return finding.code
 
 
 def test_the_found_policy_is_small_and_comes_first(repaired):

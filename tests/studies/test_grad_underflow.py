@@ -53,7 +53,7 @@ def test_each_family_gives_the_counts_of_pytorch(name, copy_checkpoint, tmp_path
         tiny, sound, huge = summary.loc["weight"].relative_error
         assert 2**-12 < sound < 2**-7 < tiny
         assert np.isnan(huge)
-        assert "overflows at scale 2^23" in run.answer[-2]
+        assert "overflows at scale 2^23" in " ".join(run.findings)
 
 
 @pytest.mark.heavy

@@ -73,7 +73,7 @@ def test_an_unclear_cache_is_refused(keys, message):
 
 
 @pytest.mark.heavy
-def test_a_long_window_prints_its_positions_and_fp8_attention_points_to_an_h100(copy_checkpoint, tmp_path, cli):
+def test_a_long_window_reports_its_positions_and_fp8_attention_points_to_an_h100(copy_checkpoint, tmp_path, cli):
     model, text = copy_checkpoint(max_position_embeddings=2048), tmp_path / "text.txt"
     text.write_text("".join(np.random.default_rng(0).choice(list("abcde"), 1024)))
     regimes = 'regimes=[fp8_attention,{"name":"cached","base":"fp32","kv_cache":"q4_0"}]'
@@ -82,14 +82,16 @@ def test_a_long_window_prints_its_positions_and_fp8_attention_points_to_an_h100(
         "run", "exp=kl_vs_fp32", f"model={model}", f"text={text}", "seq_len=1024", regimes, candidates
     )
     assert status == 0
-    assert "KL at positions 512 to 1023" in printed
+    (run,) = pl.load_results("results")
+    assert "KL at positions 512 to 1023" in run.shown.index and "long FP8 sums of fp8_attention" in printed
     assert "emulated KV cache: q4_0 for cached, q4_0 for llama" in printed
     summary = pl.load_results("results").table("summary").set_index("regime")
     assert summary.kl_mean["llama"] == summary.kl_mean["cached"] > 0
     assert summary.bits_per_weight["llama"] == 16
     assert ["1,024 terms" in reason for reason in summary.reason] == [False, True, False, False]
-    (command,) = (line for line in printed.splitlines() if "python -m" in line and "h100" in line)
-    assert '"base": "fp8_attention"' in shlex.split(command)[-1]
+    (command,) = (finding.code for finding in run.findings if "h100" in finding.code)
+    on_h100 = pl.get_regime(shlex.split(command)[-1].removeprefix("regimes="))
+    assert (on_h100.attention, on_h100.chip.name) == ("fp8", "h100")
 
 
 @pytest.mark.heavy

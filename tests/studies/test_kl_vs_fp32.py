@@ -41,7 +41,7 @@ def test_three_more_bits_are_about_64_times_closer(run):
 def test_the_stored_run_is_whole_and_names_no_host(run):
     pd.testing.assert_frame_equal(pd.read_csv(run.path / "summary.csv").assign(reason=""), run.summary)
     manifest = json.loads((run.path / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["status"]) == (2, "finished")
+    assert (manifest["format_version"], manifest["status"]) == (3, "finished")
     assert manifest["canaries"] and all(canary["passed"] for canary in manifest["canaries"])
     assert [pl.get_regime(fields) for fields in manifest["regimes"]] == list(map(pl.get_regime, run.summary.regime))
     assert f'"{socket.gethostname()}"' not in json.dumps(manifest)
@@ -52,8 +52,8 @@ def test_its_config_reruns_it_and_can_keep_the_text_out(run, cli):
     status, printed = cli("run", f"exp={run.path / 'config.yaml'}", "regimes=bf16", "store_tokens=false", "out=again")
     (again,) = pl.load_results("again")
     assert status == 0
-    assert printed.index(again.findings[0]) < printed.index("KL mean") < printed.index(again.notes[0])
-    assert "bf16 compute, fp32 loss/norm/softmax" in printed
+    assert printed.index(again.findings[0]) < printed.index("KL (nats)") < printed.index("Next, ")
+    assert again.notes[0] not in printed and str(again.path / "report.html") in printed
     pd.testing.assert_frame_equal(again.summary, run.summary[:2])
     assert not [column for column in again.table("positions") if "token" in column or "_id" in column]
 

@@ -17,7 +17,6 @@ from precision_lab.data.windows import LONG_WINDOW, Window
 from precision_lab.devices.compiler import get_backend
 from precision_lab.models.loader import open_checkpoint
 from precision_lab.questions.judge import judge
-from precision_lab.runs.findings import split_code
 from precision_lab.streaming.headroom import Gauge, GaugedPrograms, can_overflow
 from precision_lab.streaming.probing import probe_regimes
 from precision_lab.streaming.programs import Programs
@@ -97,7 +96,7 @@ def test_a_few_tokens_give_no_pass_and_the_next_command_reads_enough(study, tiny
     assert status == 1 and run.summary.verdict.tolist() == ["safe", "unverified"]
     assert "needs at least 32 scored positions, and this text has 24" in run.summary.reason[1]
     assert run.summary.reason[1] in run.findings[0] and "fp16 is unverified" in printed
-    command = shlex.split(split_code(run.answer[-1])[1])
+    command = shlex.split(run.answer[-1].code)
     assert {f"exp={study}", "max_tokens=64", "regimes=fp16"} <= set(command)
 
 

@@ -13,7 +13,7 @@ from precision_lab.numerics.chips import FP8, Chip
 from precision_lab.numerics.conversion import IEEE
 from precision_lab.numerics.formats import E4M3, FP32, FP64, NATIVE, Format
 from precision_lab.numerics.tensor_cores import tensor_core_dot
-from precision_lab.studies.accumulation.findings import DEVICE, display, findings
+from precision_lab.studies.accumulation.findings import DEVICE, brief, display, findings
 from precision_lab.studies.accumulation.keys import Config
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.commands import next_step
@@ -46,10 +46,12 @@ def run(config: Config, context: Context) -> Outcome:
         context.progress(1 / len(config.lengths))
     summary = pd.DataFrame(rows)
     tables = {"summary": summary, "dots": pd.concat(frames, ignore_index=True)}
-    steps = [next_step("see what FP16 accumulators do to a model", "kl_vs_fp32", regimes=["fp16_naive", "fp16_pure"])]
+    purpose = "see what FP16 accumulators do to a model"
+    steps = [next_step(purpose, "kl_vs_fp32", config, regimes=["fp16_naive", "fp16_pure"])]
     if config.terms == "normal" and summary.chip.any():
-        steps.append(next_step("see what the chips lose of sums of one sign", "accumulation", terms="positive"))
-    return Outcome(tables, display(summary), findings(summary), next_steps=steps)
+        steps.append(next_step("see what the chips lose of sums of one sign", "accumulation", config, terms="positive"))
+    answer, details = findings(summary)
+    return Outcome(tables, display(summary), answer, details=details, next_steps=steps, brief=brief(summary))
 
 
 def _vectors(config: Config, length: int, fmt: Format) -> tuple[np.ndarray, np.ndarray]:

@@ -21,7 +21,7 @@ from precision_lab.runs.verdicts import trips, verdicts_of
 from precision_lab.streaming.programs import Programs
 from precision_lab.streaming.residence import placed
 from precision_lab.streaming.stages import run_stages
-from precision_lab.studies.activation_audit.findings import display, findings, next_steps, notes
+from precision_lab.studies.activation_audit.findings import answer, brief, cautions, display, next_steps, notes
 from precision_lab.studies.activation_audit.keys import Config
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.inputs import describe_plan, open_inputs, with_modules
@@ -50,8 +50,10 @@ def run(config: Config, context: Context) -> Outcome:
     return Outcome(
         tables={"summary": summary, "operations": operations, "peaks": _peaks(operations, model), "massive": massive},
         display=display(summary),
-        findings=[*findings(audits, config.kl_budget), *about_caches(regimes, [each.name for each in regimes])],
-        next_steps=next_steps(summary, config, inputs.windows),
+        brief=brief(summary),
+        answer=answer(audits, config.kl_budget),
+        cautions=[*cautions(audits, config.kl_budget), *about_caches(regimes, [each.name for each in regimes])],
+        next_steps=next_steps(summary, audits, config, inputs.windows),
         notes=notes(audits, massive, lengths, limit),
         identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(regimes)),
         gate_tripped=trips(verdicts_of({"summary": summary}), config.fail_on),

@@ -7,12 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from precision_lab.data.texts import PYDOC
 from precision_lab.report.numbers import percent, scientific
+from precision_lab.runs.findings import Finding
 from precision_lab.studies.attention.keys import Config
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.commands import next_step
+from precision_lab.studies.lengths import errors_by_length
 from precision_lab.transforms.autocast import autocast, with_float64_for
 from precision_lab.transforms.markers import as_cached, scope
+
+_CAUTION = (
+    "These are one head's results on random values. A chip's emulation is exact for each instruction alone, "
+    "and a real kernel may add in another order."
+)
 
 
 def run(config: Config, context: Context) -> Outcome:
@@ -32,8 +40,15 @@ def run(config: Config, context: Context) -> Outcome:
         context.progress(1 / len(config.regimes))
     summary = pd.DataFrame(rows)
     purpose = "see FP8 attention in a model, along a long window"
-    step = next_step(purpose, "kl_vs_fp32", text="YOUR_FILE", seq_len=8192, max_tokens=8192, regimes="fp8_attention")
-    return Outcome({"summary": summary}, _display(summary), _findings(summary), next_steps=[step])
+    step = next_step(purpose, "kl_vs_fp32", config, text=PYDOC, seq_len=8192, max_tokens=8192, regimes="fp8_attention")
+    return Outcome(
+        tables={"summary": summary},
+        display=_display(summary),
+        brief=errors_by_length(summary, "regime", "relative error at context"),
+        answer=_answer(summary),
+        cautions=[_CAUTION],
+        next_steps=[step],
+    )
 
 
 def _attend(q: jax.Array, k: jax.Array, v: jax.Array, length: jax.Array) -> jax.Array:
@@ -57,14 +72,10 @@ def _display(summary: pd.DataFrame) -> pd.DataFrame:
     return errors.map(scientific).rename(columns="{:,}".format).rename_axis("relative error at context")
 
 
-def _findings(summary: pd.DataFrame) -> list[str]:
-    sentences = []
+def _answer(summary: pd.DataFrame) -> list[str]:
+    sentences: list[str] = []
     for regime, rows in summary[summary.regime != "fp32"].groupby("regime", sort=False):
         ends = rows.iloc[[0, -1]].drop_duplicates().itertuples()
         errors = " and by ".join(f"{percent(row.relative_error)} at {row.length:,} tokens" for row in ends)
-        sentences.append(f"{regime}{', emulated,' if rows.emulated.all() else ''} errs by {errors}.")
-    return [
-        *sentences,
-        "These are one head's results on random values. A chip's emulation is exact for each instruction alone, "
-        "and a real kernel may add in another order.",
-    ]
+        sentences.append(Finding(f"{regime} errs by {errors}.", row=str(regime)))
+    return sentences

@@ -6,7 +6,8 @@ import pandas as pd
 from precision_lab.analysis.ranking import worst
 from precision_lab.models.stored.tensors import UNQUANTISED
 from precision_lab.numerics.formats import BY_NAME, get_format
-from precision_lab.report.tables import Cells, by_column
+from precision_lab.report.numbers import megabytes
+from precision_lab.report.tables import Cells, by_column, by_row
 
 _LEFT_OUT = {
     "buffer": "buffers",
@@ -18,6 +19,15 @@ _LEFT_OUT = {
 
 def display(summary: pd.DataFrame) -> pd.DataFrame:
     return by_column({row.format: _column(row) for row in summary.itertuples()})
+
+
+def brief(summary: pd.DataFrame) -> pd.DataFrame:
+    def cells(row: Any) -> dict[str, str]:
+        counts = {"overflow": row.overflow, "become zero": row.to_zero, "changed": row.changed}
+        return {"MB": megabytes(row.weight_bytes)} | {name: f"{count:,}" for name, count in counts.items()}
+
+    widest_first = summary.sort_values(["weight_bytes", "changed"], ascending=[False, True], kind="stable")
+    return by_row({row.format: cells(row) for row in widest_first.itertuples()}, "weights in")
 
 
 def findings(summary: pd.DataFrame, tensors: pd.DataFrame) -> list[str]:

@@ -5,12 +5,13 @@ import pandas as pd
 
 from precision_lab.analysis.weights import COUNTS, count_casts
 from precision_lab.models.inventory import Inventory, cached_values_per_token, language_keys, take_inventory
+from precision_lab.models.loader import can_open
 from precision_lab.models.stored.heads import other_purpose
 from precision_lab.models.stored.scales import about_damage, about_fused_scales
 from precision_lab.numerics.formats import Format
 from precision_lab.streaming.threads import Progress
 from precision_lab.studies.base import Context, Outcome
-from precision_lab.studies.checkpoint_audit.findings import display, findings, notes
+from precision_lab.studies.checkpoint_audit.findings import brief, display, findings, notes
 from precision_lab.studies.checkpoint_audit.keys import Config
 from precision_lab.studies.commands import next_step
 
@@ -30,21 +31,26 @@ def run(config: Config, context: Context) -> Outcome:
         "stored_dtypes": sorted(set(headers.dtype)),
     }
     next_steps = []
-    if _is_language_model(inventory):
+    if _can_be_run(inventory):
         next_steps.append(next_step("check its activations", "activation_audit", config, regimes=["bf16", "fp16"]))
     return Outcome(
         tables={"summary": summary, "tensors": tensors, "headers": headers},
         display=display(summary),
-        findings=[*findings(summary, tensors), *_about_scales(inventory)],
+        brief=brief(summary),
+        answer=findings(summary, tensors),
+        cautions=_about_scales(inventory),
         next_steps=next_steps,
         notes=notes(headers, inventory.raw_config),
         identity={"model": identity},
     )
 
 
-def _is_language_model(inventory: Inventory) -> bool:
+def _can_be_run(inventory: Inventory) -> bool:
+    """As a language model, with what is installed here."""
     source, raw = inventory.source, inventory.raw_config
-    return "vocab_size" in language_keys(raw) and not source.ggufs and not other_purpose(source, raw)
+    if "vocab_size" not in language_keys(raw) or source.ggufs or other_purpose(source, raw):
+        return False
+    return can_open(source.name) and source.find("tokenizer.json") is not None
 
 
 def _about_scales(inventory: Inventory) -> list[str]:

@@ -24,8 +24,9 @@ _UNCONFIRMED = "No cause was confirmed."
 class Suspect(NamedTuple):
     sentence: str
     # The way to test it: what for, and the keys with which to score the same rollouts again.
-    purpose: str = "name the quantised file or other checkpoint that the engine serves, if it has one"
-    keys: tuple[tuple[str, Any], ...] = (("candidates", "YOUR_FILE"),)
+    # What only the user knows is left for them to add, since a coarse regime that was guessed would explain any fault.
+    purpose: str = "add candidates=FILE to this, if the engine serves a quantised file or another checkpoint"
+    keys: tuple[tuple[str, Any], ...] = ()
 
 
 def likely_cause(config: Config, logprobs: pd.DataFrame, fit: Fit) -> Suspect:
@@ -77,15 +78,14 @@ def _of_candidate(logprobs: pd.DataFrame, errors: pd.Series, fit: Fit) -> Suspec
         return Suspect(
             f"The likely cause is that it does not serve {fit.expectation.row}: it lies only "
             f"{scientific(from_original)} nats from the original.",
-            "hold it against the original, in the precision that it runs in",
-            (("candidates", None), ("regimes", "YOUR_REGIME")),
+            "hold it against the original, and add regimes=NAME for the precision that it runs in",
+            (("candidates", None),),
         )
     return Suspect(
         _shape_of(errors)
         or f"{_UNCONFIRMED} The file's weights are not to blame. The likely causes are a setting that is off, such as "
         "RoPE's base, a quantised KV cache, coarser activations, an adapter, or another file.",
-        "name the precision of the engine's activations and cache, if it is coarser",
-        (("regimes", "YOUR_REGIME"),),
+        "add regimes=NAME or kv_cache=NAME to this, if the engine's activations or cache are coarser",
     )
 
 

@@ -8,8 +8,8 @@ from precision_lab.analysis.budgets import FEWEST_POSITIONS
 from precision_lab.analysis.rollouts import ENGINE, REFERENCE, rms
 from precision_lab.data.rollouts import NOT_GIVEN, PLACEHOLDER, Rollout
 from precision_lab.report.numbers import count_of, percent, scientific
-from precision_lab.report.tables import Cells, by_column
-from precision_lab.studies.commands import check_the_weights, next_step
+from precision_lab.report.tables import Cells, by_column, by_row
+from precision_lab.studies.commands import TEXT_KEYS, check_the_weights, next_step
 from precision_lab.studies.engine_mismatch.causes import FEW_TOKENS, likely_cause
 from precision_lab.studies.engine_mismatch.judging import FP32_NOISE, Fit, Judgement
 from precision_lab.studies.engine_mismatch.keys import Config
@@ -46,6 +46,18 @@ def display(summary: pd.DataFrame, trainers: pd.DataFrame, clip: float) -> pd.Da
     return by_column(columns)
 
 
+def brief(summary: pd.DataFrame) -> pd.DataFrame:
+    def cells(row: Any) -> dict[str, str]:
+        return {
+            "from fp32, RMS (nats)": scientific(row.logprob_rmse),
+            "k3 (nats)": scientific(row.k3),
+            "non-finite": f"{row.nonfinite_tokens:,}",
+        }
+
+    closest_first = summary.sort_values("logprob_rmse", kind="stable")
+    return by_row({row.regime: cells(row) for row in closest_first.itertuples()}, "log p of")
+
+
 def answer(
     config: Config,
     logprobs: pd.DataFrame,
@@ -71,7 +83,9 @@ def answer(
         sentences, step = of_nans(config, int(logprobs[ENGINE].isna().sum()), len(logprobs), judgement.nans)
         return [*sentences, *aside], step
     if expectation.exact in broken:
-        step = next_step("look for weights that are not finite", "checkpoint_audit", model=_file_of(config, fit))
+        step = next_step(
+            "look for weights that are not finite", "checkpoint_audit", config, model=_file_of(config, fit)
+        )
         return [f"{opening} no file that it is meant to run gives finite logits to hold it against.", *aside], step
 
     weights = expectation.row if expectation.is_of_candidate else REFERENCE
@@ -80,7 +94,7 @@ def answer(
         doubt = f"The cause may not be rounding: {weights} explains it, but with other settings than the original's."
         cause = doubt if expectation.row in set_otherwise else _rounding(logprobs, fit)
         keys = _keys_of(config, expectation.row)
-        step = next_step("see which layers lose most", "kl_vs_fp32", model=config.model, **keys)
+        step = next_step("see which layers lose most", "kl_vs_fp32", config, leaving=TEXT_KEYS, **keys)
         return [f"{gap}.", cause, *_if_finer(judgement), *aside], step
     if fit.holds:
         few = f"{gap}, but on only {count_of(len(logprobs), 'token')}, and a pass needs {FEWEST_POSITIONS}."
@@ -89,7 +103,7 @@ def answer(
         return [
             f"{gap}, and its precision was not named.",
             "None is assumed, since a gap that is rounding in BF16 is a fault in FP16.",
-        ], again("name the regime that it runs in, or give its file as candidates=", regimes="YOUR_REGIME")
+        ], again("add regimes=NAME to this for the regime that it runs in, or candidates=FILE for its file")
     if long_rope:
         step = "Next, score rollouts that stay on one side of that length."
         return [f"{gap}, {_against(fit)}.", long_rope, *aside], step
@@ -106,7 +120,7 @@ def of_nans(config: Config, placed: int, tokens: int, nans: int) -> tuple[list[s
     return [
         f"The engine is unexplained: it {', and '.join(deeds)}.",
         "No cause was confirmed. The likely cause is an overflow, as FP16 has in a model that was trained in BF16.",
-    ], next_step("look for one", "activation_audit", model=config.model, regimes=[config.sampler or "fp16"])
+    ], next_step("look for one", "activation_audit", config, leaving=TEXT_KEYS, regimes=[config.sampler or "fp16"])
 
 
 def details(trainers: pd.DataFrame, worst_tokens: pd.DataFrame, clip: float) -> list[str]:
@@ -187,8 +201,7 @@ def _file_of(config: Config, fit: Fit) -> str:
 def _keys_of(config: Config, row: str) -> dict[str, Any]:
     for each in config.candidates:
         if each.label == row:
-            keys = each.model_dump(mode="json", exclude_defaults=True)
-            return {"regimes": "fp32", "candidates": [keys if len(keys) > 1 else each.model]}
+            return {"candidates": [each]}
     return {"regimes": [regime for regime in config.rows if regime.name == row]}
 
 

@@ -118,11 +118,15 @@ def _measure(
     return Outcome(
         tables=tables,
         display=findings.display(summary, tables["trainers"], config.clip),
-        findings=[*answer, *(remark for each in candidates for remark in each.remarks())],
+        brief=findings.brief(summary),
+        answer=answer,
+        cautions=[
+            *findings.omissions(rollouts, len(logprobs)),
+            *(remark for each in candidates for remark in each.remarks()),
+        ],
         next_steps=[step],
         notes=[
             *findings.details(tables["trainers"], tables["worst_tokens"], config.clip),
-            *findings.omissions(rollouts, len(logprobs)),
             *(about_decoding(inputs.pretrained) if config.sampler else []),
             findings.method(judgement.best, config.temperature),
         ],
@@ -139,9 +143,9 @@ def _nothing_but_nans(config: Config, inputs: Inputs, rollouts: Sequence[Rollout
     return Outcome(
         tables=tables,
         display=by_column({ENGINE: {"verdict": "unexplained", "non-finite tokens": f"{nans:,}"}}),
-        findings=answer,
+        answer=answer,
+        cautions=findings.omissions(rollouts, 0),
         next_steps=[step],
-        notes=findings.omissions(rollouts, 0),
         identity=inputs.identity,
         gate_tripped=trips(verdicts_of(tables), config.fail_on),
     )

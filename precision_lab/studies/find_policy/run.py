@@ -71,7 +71,7 @@ def run(config: Config, context: Context) -> Outcome:
     return Outcome(
         tables={"summary": summary, "ranking": ranking, "rules": rules, "tight": fix.tight, "stacks": in_stacks},
         display=wording.display(fix, summary, config.kl_budget, label="KL mean", seen="text", unit="token"),
-        findings=findings(
+        answer=findings(
             summary, ranking, rules, config, widens_cache=any(part.role == "kv_cache" for part in fix.parts)
         ),
         next_steps=next_steps(in_stacks, config, context.folder.path / _REGIME_FILE),

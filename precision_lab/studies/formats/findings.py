@@ -3,7 +3,9 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.report.numbers import scientific
-from precision_lab.report.tables import Cells, by_column
+from precision_lab.report.tables import Cells, by_column, by_row
+
+_MOST_VALUES = 4  # that fit across a terminal
 
 
 def display(summary: pd.DataFrame, values: pd.DataFrame) -> pd.DataFrame:
@@ -22,6 +24,18 @@ def display(summary: pd.DataFrame, values: pd.DataFrame) -> pd.DataFrame:
         return cells
 
     return by_column({row.format: column(row) for row in summary.itertuples()})
+
+
+def brief(summary: pd.DataFrame, values: pd.DataFrame) -> pd.DataFrame:
+    """From the widest format to the narrowest: what a few values become, or for more of them its limits."""
+    widest_first = summary.sort_values("bits", ascending=False, kind="stable").format
+    if values.value.nunique() > _MOST_VALUES:
+        limits = ["sign, exponent, mantissa", "largest", "smallest normal", "step at 1"]
+        return display(summary, values).loc[limits, list(widest_first)].T.rename_axis("format")
+    rows: dict[str, dict[str, str]] = {name: {} for name in widest_first}
+    for number in values.itertuples():
+        rows[number.format][f"{_spelt(number.value)} becomes"] = f"{number.rounded:.9g}"
+    return by_row(rows, "format")
 
 
 def findings(values: pd.DataFrame) -> list[str]:

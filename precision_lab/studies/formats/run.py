@@ -8,7 +8,7 @@ from precision_lab.numerics.conversion import Conversion, encode, overflows
 from precision_lab.numerics.formats import FP64, Format
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.commands import next_step
-from precision_lab.studies.formats.findings import display, findings
+from precision_lab.studies.formats.findings import brief, display, findings
 from precision_lab.studies.formats.keys import Config
 
 
@@ -16,9 +16,13 @@ def run(config: Config, context: Context) -> Outcome:
     conversion = Conversion(config.rounding, config.overflow, config.subnormals)
     summary = pd.DataFrame(map(_limits, config.formats))
     values = pd.DataFrame(_rounded(value, fmt, conversion) for value in config.values for fmt in config.formats)
-    step = next_step("see what these formats do to a model", "format_ladder")
+    step = next_step("see what these formats do to a model", "format_ladder", config)
     return Outcome(
-        {"summary": summary, "values": values}, display(summary, values), findings(values), next_steps=[step]
+        tables={"summary": summary, "values": values},
+        display=display(summary, values),
+        brief=brief(summary, values),
+        answer=findings(values),
+        next_steps=[step],
     )
 
 

@@ -8,11 +8,11 @@ from precision_lab.models.staged import opening_stream, read_weights
 from precision_lab.profiling.footprints import check_underflow
 from precision_lab.questions.underflow import underflow
 from precision_lab.studies.base import Context, Outcome
-from precision_lab.studies.commands import next_step
+from precision_lab.studies.commands import TEXT_KEYS, next_step
 from precision_lab.studies.grad_underflow.keys import Config
 from precision_lab.studies.inputs import open_inputs, with_modules
 from precision_lab.subjects.subject import Loss
-from precision_lab.wording.underflow import display, findings
+from precision_lab.wording.underflow import answer, brief, details, display
 
 
 def run(config: Config, context: Context) -> Outcome:
@@ -38,17 +38,22 @@ def run(config: Config, context: Context) -> Outcome:
     tables, loss = found.tables, found.loss
     tables = {name: with_modules(table, pretrained) if "scope" in table else table for name, table in tables.items()}
     purpose = "see whether that changes what the model learns"
-    training = next_step(purpose, "finetune", model=config.model, regimes=["bf16", "fp16", "fp16_scaled"])
+    # A short text would leave nothing to hold out, and training has windows of its own length.
+    leaving = ("max_tokens", "seq_len") if len(inputs.windows) > 1 else TEXT_KEYS
+    training = next_step(purpose, "finetune", config, leaving=leaving, regimes=["bf16", "fp16", "fp16_scaled"])
     return Outcome(
         tables=tables,
         display=display(tables["summary"]),
-        findings=findings(tables, config.max_lost),
+        brief=brief(tables["summary"]),
+        answer=answer(tables, config.max_lost),
+        details=details(tables),
         next_steps=[training] if pretrained.is_trainable else [],
         notes=[
             f"The mean next-token loss is {loss:.4f} nats over {targets:,} tokens. "
             "More tokens make activation gradients smaller."
         ],
         identity=inputs.identity_with(scored_tokens=targets) | {"loss": loss},
+        trains=True,
     )
 
 

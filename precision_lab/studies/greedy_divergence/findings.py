@@ -6,8 +6,9 @@ import pandas as pd
 
 from precision_lab.analysis.ranking import worst
 from precision_lab.report.numbers import scientific
-from precision_lab.report.tables import Cells, by_column
-from precision_lab.studies.commands import check_the_weights, next_step
+from precision_lab.report.tables import Cells, by_column, by_row
+from precision_lab.runs.findings import Finding
+from precision_lab.studies.commands import TEXT_KEYS, check_the_weights, next_step
 from precision_lab.studies.greedy_divergence.keys import Config
 
 _CLOSE = math.log(2)  # a margin in logits, within which the runner-up is at least half as likely as the best token
@@ -21,13 +22,30 @@ def display(summary: pd.DataFrame, pairs: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([agreement.rename(index="identical to {}".format), columns]).rename_axis(index=None)
 
 
+def brief(summary: pd.DataFrame) -> pd.DataFrame:
+    def cells(row: Any) -> dict[str, str]:
+        diverges = row.identical < row.prompts
+        return {
+            "same text as fp32": f"{row.identical:,} of {row.prompts:,}",
+            "first parts at step": f"{row.first_divergence_min:g}" if diverges else "-",
+            "non-finite": f"{row.nonfinite_prompts:,}",
+        }
+
+    shown = summary if len(summary) == 1 or summary.nonfinite_prompts[0] else summary[1:]
+    closest_first = shown.sort_values(["identical", "first_divergence_min"], ascending=False, kind="stable")
+    return by_row({row.regime: cells(row) for row in closest_first.itertuples()}, "regime")
+
+
 def findings(summary: pd.DataFrame, continuations: pd.DataFrame) -> list[str]:
     """What each regime does to the text, and then why."""
     reference, *rows = summary.itertuples()
     if reference.nonfinite_prompts:
         return [f"{_non_finite(reference)} With no reference there, the fault is in the checkpoint."]
     parted = [row for row in rows if row.identical < row.prompts and not row.nonfinite_prompts]
-    return [*(_verdict(row, continuations[continuations.regime == row.regime]) for row in rows), *map(_cause, parted)]
+    verdicts = [
+        Finding(_verdict(row, continuations[continuations.regime == row.regime]), row=row.regime) for row in rows
+    ]
+    return [*verdicts, *map(_cause, parted)]
 
 
 def next_steps(summary: pd.DataFrame, config: Config) -> list[str]:
@@ -36,9 +54,9 @@ def next_steps(summary: pd.DataFrame, config: Config) -> list[str]:
         return [check_the_weights(config)]
     is_faulty = (summary.nonfinite_prompts > 0) | (summary.margin_fp32_max > _CLOSE)
     if faulty := list(itertools.compress(config.regimes, is_faulty)):
-        return [next_step("find the operation at fault", "activation_audit", model=config.model, regimes=faulty)]
+        return [next_step("find the operation at fault", "activation_audit", config, leaving=TEXT_KEYS, regimes=faulty)]
     purpose = "measure the distributions, which can differ where the text does not"
-    return [next_step(purpose, "kl_vs_fp32", model=config.model, regimes=config.regimes[1:] or "bf16")]
+    return [next_step(purpose, "kl_vs_fp32", config, leaving=TEXT_KEYS, regimes=config.regimes[1:] or "bf16")]
 
 
 def notes(summary: pd.DataFrame) -> list[str]:

@@ -10,7 +10,7 @@ from precision_lab.models.stored.source import GENERATION_CONFIG
 from precision_lab.streaming.continuing import slots_for
 from precision_lab.streaming.generation import continue_greedily
 from precision_lab.studies.base import Context, Outcome
-from precision_lab.studies.greedy_divergence.findings import display, findings, next_steps, notes
+from precision_lab.studies.greedy_divergence.findings import brief, display, findings, next_steps, notes
 from precision_lab.studies.greedy_divergence.keys import Config
 from precision_lab.studies.inputs import Inputs, about_decoding, open_inputs
 from precision_lab.wording.verdicts import about_caches
@@ -47,9 +47,11 @@ def run(config: Config, context: Context) -> Outcome:
     return Outcome(
         tables={"summary": summary, "continuations": table, "pairs": pairs, "mismatch": mismatch},
         display=display(summary, pairs),
-        findings=[*findings(summary, table), *about_caches(config.regimes, [each.name for each in config.regimes])],
+        brief=brief(summary),
+        answer=findings(summary, table),
+        cautions=[*about_caches(config.regimes, [each.name for each in config.regimes]), *_doubts(pretrained)],
         next_steps=next_steps(summary, config),
-        notes=[*_doubts(pretrained), *about_decoding(pretrained), *notes(summary)],
+        notes=[*about_decoding(pretrained), *notes(summary)],
         identity=inputs.identity_with(scored_tokens=None) | {"end_tokens": pretrained.end_tokens()},
     )
 

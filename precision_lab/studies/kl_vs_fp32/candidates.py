@@ -6,22 +6,24 @@ from typing import Any
 
 import pandas as pd
 
+from precision_lab.analysis.paired import neighbours
 from precision_lab.analysis.ranking import worst
 from precision_lab.models.staged import count_parameters, weights_of
 from precision_lab.models.stored.tensors import UNQUANTISED
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import count_weights
-from precision_lab.report.numbers import percent, scientific
+from precision_lab.report.numbers import percent
+from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.base import Outcome
 from precision_lab.studies.candidates import Opened
 from precision_lab.studies.inputs import Inputs
-from precision_lab.studies.kl_vs_fp32.findings import display, judged_rows
+from precision_lab.studies.kl_vs_fp32.findings import display
+from precision_lab.studies.kl_vs_fp32.keys import Config
+from precision_lab.studies.kl_vs_fp32.ranking import about_files, about_pairs, ranked
 from precision_lab.studies.scale_faults import about_scales
 
 
-def with_candidates(
-    outcome: Outcome, inputs: Inputs, regimes: Sequence[Regime], candidates: Sequence[Opened]
-) -> Outcome:
+def with_candidates(outcome: Outcome, inputs: Inputs, config: Config, candidates: Sequence[Opened]) -> Outcome:
     costs = count_weights(inputs.pretrained)
     parameters = count_parameters(weights_of(inputs.pretrained).values())
 
@@ -30,7 +32,7 @@ def with_candidates(
         return bits, round(bits * parameters / 8)
 
     sizes = [
-        *map(size_in, regimes),
+        *map(size_in, config.regimes),
         # A recipe quantises a candidate's weights anew, whatever its file holds.
         *(size_in(c.regime) if c.regime.quantises_weights else (c.bits_per_weight, c.stored_bytes) for c in candidates),
     ]
@@ -40,13 +42,17 @@ def with_candidates(
     remarks = [sentence for candidate in candidates for sentence in candidate.remarks()]
     faults = [sentence for candidate in candidates for sentence in about_scales(candidate, inputs.pretrained)]
     needs_mending = faults or any(each.other_settings or each.fused_from for each in candidates)
-    judged = len(judged_rows(summary))
-    verdicts, causes = outcome.findings[:judged], outcome.findings[judged:]
+    pairs = neighbours(outcome.tables["positions"].query("regime != 'fp32'"))
+    files = summary[len(config.regimes) :]
+    on_files = about_files(files, pairs, outcome.tables["layers"], config.kl_budget)
     return dataclasses.replace(
         outcome,
-        tables={**outcome.tables, "summary": summary, "tensors": tensors},
+        tables={**outcome.tables, "summary": summary, "tensors": tensors, "neighbours": pairs},
         display=display(summary),
-        findings=[*verdicts, *_ranking(summary[len(regimes) :]), *remarks, *faults, *causes, *_losses(tensors)],
+        brief=ranked(summary, pairs),
+        answer=outcome.answer if summary.nonfinite_positions[0] else [*on_files, *outcome.answer],
+        cautions=[*outcome.cautions, *remarks, *faults, *_about_gate(summary, config.fail_on)],
+        details=[*about_pairs(pairs), *outcome.details, *_losses(tensors)],
         next_steps=[] if needs_mending else outcome.next_steps,
         notes=[*outcome.notes, *_about_gguf(candidates)],
         identity={**outcome.identity, "candidates": {each.name: each.identity() for each in candidates}},
@@ -63,14 +69,11 @@ def about_model(identity: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _ranking(rows: pd.DataFrame) -> list[str]:
-    if len(rows) < 2:
-        return []
-    ranked = [
-        f"{row.regime} ({scientific(row.kl_mean)} nats at {row.bits_per_weight:.3g} bits a weight)"
-        for row in rows.sort_values("kl_mean", kind="stable").itertuples()
-    ]
-    return [f"From the closest candidate to the farthest: {', '.join(ranked)}."]
+def _about_gate(summary: pd.DataFrame, fail_on: str | None) -> list[str]:
+    """The printed table of files has no verdicts."""
+    at_fault = tripping(verdicts_of({"summary": summary}), fail_on)
+    listed = ", ".join(f"{name} ({verdict})" for name, verdict in at_fault.items())
+    return [f"fail_on={fail_on} stops at {listed}."] if at_fault else []
 
 
 def _about_gguf(candidates: Sequence[Opened]) -> list[str]:

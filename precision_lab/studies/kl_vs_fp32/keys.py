@@ -1,4 +1,4 @@
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -23,6 +23,11 @@ class Config(CandidatesConfig, ComparisonConfig, CacheKeys):
     view: Annotated[Literal["bits", "positions"] | None, Lowered] = Field(
         None, description="bits sets KL against each regime's bits a value, and positions follows it along the window"
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adds_no_regime_to_candidates(cls, keys: Any) -> Any:
+        return {"regimes": "fp32", **keys} if isinstance(keys, dict) and keys.get("candidates") else keys
 
     @model_validator(mode="after")
     def _has_bits_for_each_row(self) -> Self:

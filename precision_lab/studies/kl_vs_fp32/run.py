@@ -14,9 +14,11 @@ from precision_lab.streaming.residence import placed
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.candidates import Opened, open_candidates, with_fused_readings
 from precision_lab.studies.inputs import Inputs, describe_plan, open_inputs
+from precision_lab.studies.kl_vs_fp32.answer import about_long_sums, answer, brief, cautions, closeness
 from precision_lab.studies.kl_vs_fp32.candidates import about_model, with_candidates
-from precision_lab.studies.kl_vs_fp32.findings import display, findings, next_steps, notes, steps_on_an_h100
-from precision_lab.studies.kl_vs_fp32.keys import ComparisonConfig, Config
+from precision_lab.studies.kl_vs_fp32.findings import details, display, notes
+from precision_lab.studies.kl_vs_fp32.keys import Config
+from precision_lab.studies.kl_vs_fp32.next_steps import next_steps
 from precision_lab.studies.kl_vs_fp32.routing import about_routing, with_routing
 from precision_lab.studies.kl_vs_fp32.views import against_bits, along_the_window, with_spans
 from precision_lab.subjects.staged import StagedSubject
@@ -28,7 +30,7 @@ def run(config: Config, context: Context) -> Outcome:
     candidates = with_fused_readings(open_candidates(config.candidates, inputs), inputs)
     outcome = _compared(config, inputs, context, candidates)
     if candidates:
-        outcome = with_candidates(outcome, inputs, config.regimes, candidates)
+        outcome = with_candidates(outcome, inputs, config, candidates)
     if config.view == "bits":
         return against_bits(outcome, inputs.pretrained, config.regimes)
     if config.view == "positions":
@@ -38,7 +40,7 @@ def run(config: Config, context: Context) -> Outcome:
     return outcome
 
 
-def _compared(config: ComparisonConfig, inputs: Inputs, context: Context, candidates: Sequence[Opened] = ()) -> Outcome:
+def _compared(config: Config, inputs: Inputs, context: Context, candidates: Sequence[Opened]) -> Outcome:
     regimes, budget = config.regimes, config.kl_budget
     gauged = regimes[0] if any(can_overflow(regime) and not regime.fused for regime in regimes) else None
     model = placed(inputs.pretrained, context.backend)
@@ -53,18 +55,20 @@ def _compared(config: ComparisonConfig, inputs: Inputs, context: Context, candid
     else:  # the predictions would give the text away too
         positions = positions.drop(columns=["token_id", "top1_id", "top1_id_fp32"])
     tables = {**compared.tables, "summary": summary, "positions": positions}
-    verdicts = [row.verdict for row in rows]
+    of_regimes, layers = summary[: len(regimes)], tables["layers"]
     return Outcome(
         tables=tables,
         display=display(summary),
-        findings=[
-            *findings(summary, verdicts, tables["layers"], budget),
+        brief=brief(summary),
+        answer=[*answer(of_regimes, rows, layers, budget), *about_fusion(rows), *closeness(of_regimes)],
+        cautions=[
+            *cautions(summary, rows, budget),
+            *about_long_sums(rows, summary),
             *about_caches([row.regime for row in rows], summary.regime),
-            *about_fusion(rows),
-            *about_routing(summary, tables.get("routing")),
             *about_model(inputs.identity["model"]),
         ],
-        next_steps=[*next_steps(summary, config, inputs.windows), *steps_on_an_h100(verdicts, config)],
+        details=[*details(summary, layers, budget), *about_routing(summary, tables.get("routing"))],
+        next_steps=next_steps(summary, rows, config, inputs.windows),
         notes=notes(summary, budget),
         identity=inputs.identity | describe_plan(model, inputs.windows, context.backend, len(rows), routed=True),
         gate_tripped=trips(verdicts_of(tables), config.fail_on),

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,10 @@ from precision_lab.models.staged import Architecture
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import count_weights
 from precision_lab.report.numbers import scientific
-from precision_lab.report.tables import RowKey
+from precision_lab.report.tables import RowKey, by_row
+from precision_lab.runs.findings import Finding
 from precision_lab.studies.base import Outcome
+from precision_lab.studies.kl_vs_fp32.answer import flips
 from precision_lab.studies.kl_vs_fp32.findings import column
 
 _FIRST_SPAN = 64
@@ -23,34 +26,35 @@ def against_bits(outcome: Outcome, model: Architecture, regimes: Sequence[Regime
     costs = count_weights(model)
     summary = outcome.tables["summary"].copy()
     summary.insert(1, "bits_per_value", [costs.bits_per_value(regime) for regime in regimes])
-    return dataclasses.replace(outcome, tables={**outcome.tables, "summary": summary}, display=_ladder(summary))
+    rungs = summary.sort_values("bits_per_value", ascending=False, kind="stable")
+    brief = by_row({row.regime: _rung(row) for row in rungs.itertuples() if row.Index or len(rungs) == 1}, "regime")
+    tables = {**outcome.tables, "summary": summary}
+    return dataclasses.replace(outcome, tables=tables, display=_ladder(rungs), brief=brief)
 
 
 def along_the_window(outcome: Outcome) -> Outcome:
-    """Adds the table `by_position`, and prints it."""
+    """Adds the table `by_position`, and prints it. Candidates keep their own table."""
     spans = by_span(outcome.tables["positions"])
-    others = spans[spans.regime != "fp32"]
-    labels = others.first_position.astype(str) + " to " + others.last_position.astype(str)
-    shown = others.groupby([labels.rename("mean KL at positions"), "regime"], sort=False).kl_mean.max()
-    findings = [
-        f"{regime} has a mean KL of {scientific(rows.kl_mean.iloc[0])} up to position {rows.last_position.iloc[0]}, "
-        f"and of {scientific(rows.kl_mean.iloc[-1])} from position {rows.first_position.iloc[-1]:,}."
-        for regime, rows in others.groupby("regime", sort=False)
-        if len(rows) > 1
-    ]
+    shown = _by_regime(spans)
     return dataclasses.replace(
         outcome,
         tables={**outcome.tables, "by_position": spans},
-        display=shown.unstack(sort=False).map(scientific),
-        findings=[*outcome.findings, *findings],
+        display=shown,
+        brief=outcome.brief if "neighbours" in outcome.tables else shown,
+        answer=[*outcome.answer, *_about_ends(spans)],
     )
 
 
 def with_spans(outcome: Outcome) -> Outcome:
-    """`along_the_window`, with its rows printed under the usual ones."""
-    along = along_the_window(outcome)
-    spans = along.display.rename(index="KL at positions {}".format).rename_axis(index=None, columns=None)
-    return dataclasses.replace(along, display=pd.concat([outcome.display, spans]).fillna("-"))
+    """Adds the table `by_position` for the report, with its rows under the usual ones."""
+    spans = by_span(outcome.tables["positions"])
+    shown = _by_regime(spans).rename(index="KL at positions {}".format).rename_axis(index=None, columns=None)
+    return dataclasses.replace(
+        outcome,
+        tables={**outcome.tables, "by_position": spans},
+        display=pd.concat([outcome.display, shown]).fillna("-"),
+        details=[*outcome.details, *_about_ends(spans)],
+    )
 
 
 def by_span(positions: pd.DataFrame) -> pd.DataFrame:
@@ -66,7 +70,32 @@ def by_span(positions: pd.DataFrame) -> pd.DataFrame:
     return table.reset_index().drop(columns="span")
 
 
-def _ladder(summary: pd.DataFrame) -> pd.DataFrame:
+def _by_regime(spans: pd.DataFrame) -> pd.DataFrame:
+    others = spans[spans.regime != "fp32"]
+    labels = others.first_position.astype(str) + " to " + others.last_position.astype(str)
+    means = others.groupby([labels.rename("mean KL at positions"), "regime"], sort=False).kl_mean.max()
+    return means.unstack(sort=False).map(scientific)
+
+
+def _about_ends(spans: pd.DataFrame) -> list[Finding]:
+    return [
+        Finding(
+            f"{regime} has a mean KL of {scientific(rows.kl_mean.iloc[0])} up to position "
+            f"{rows.last_position.iloc[0]}, and of {scientific(rows.kl_mean.iloc[-1])} from position "
+            f"{rows.first_position.iloc[-1]:,}.",
+            row=str(regime),
+        )
+        for regime, rows in spans[spans.regime != "fp32"].groupby("regime", sort=False)
+        if len(rows) > 1
+    ]
+
+
+def _rung(row: Any) -> dict[str, str]:
+    bits, kl = f"{row.bits_per_value:.4g}", scientific(row.kl_mean)
+    return {"bits a weight": bits, "verdict": row.verdict, "KL (nats)": kl, "flips": flips(row)}
+
+
+def _ladder(rungs: pd.DataFrame) -> pd.DataFrame:
     rows = {
         row.regime: [
             row.verdict,
@@ -74,7 +103,7 @@ def _ladder(summary: pd.DataFrame) -> pd.DataFrame:
             *map(column(row).get, _ON_THE_LADDER),
             "emulated" if row.emulated else "natively",
         ]
-        for row in summary.sort_values("bits_per_value", ascending=False, kind="stable").itertuples()
+        for row in rungs.itertuples()
     }
     names = ["verdict", "bits a weight", "KL mean (nats)", "95% interval", "top-1 flips", "perplexity", "ran"]
     return pd.DataFrame.from_dict(rows, orient="index", columns=names)

@@ -2,11 +2,23 @@ from typing import Any
 
 import pandas as pd
 
-from precision_lab.report.tables import Cells, by_column
+from precision_lab.report.tables import Cells, by_column, by_row
 
 
 def display(summary: pd.DataFrame) -> pd.DataFrame:
     return by_column({row["regime"]: _column(row) for row in summary.to_dict("records")})
+
+
+def brief(summary: pd.DataFrame) -> pd.DataFrame:
+    def cells(row: Any) -> dict[str, str]:
+        return {
+            "step ms": _figure(1e3 * row.step_seconds),
+            "step peak MB": _figure(row.step_peak_bytes / 1e6),
+            "forward tokens/s": _figure(row.forward_tokens_per_second),
+            "matmul GFLOP/s": _figure(row.matmul_gflops),
+        }
+
+    return by_row({row.regime: cells(row) for row in summary.sort_values("step_seconds").itertuples()}, "regime")
 
 
 def findings(summary: pd.DataFrame) -> list[str]:

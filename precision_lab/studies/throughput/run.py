@@ -7,11 +7,12 @@ import pandas as pd
 from precision_lab.devices.stacks import stacked
 from precision_lab.models.scratch import llama_of
 from precision_lab.models.staged import count_parameters, weights_of
+from precision_lab.models.stored.source import locate_model
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.timing import Stopwatch, Timing, normal, time_workload
 from precision_lab.studies.base import Context, Outcome
 from precision_lab.studies.commands import next_step
-from precision_lab.studies.throughput.findings import display, findings
+from precision_lab.studies.throughput.findings import brief, display, findings
 from precision_lab.studies.throughput.keys import Config
 from precision_lab.studies.throughput.workloads import Workloads, model_of
 from precision_lab.training.language_model import random_weights
@@ -40,17 +41,28 @@ def run(config: Config, context: Context) -> Outcome:
     summary = pd.DataFrame(rows)
     name = config.model or llama_of(**config.sizes).name
     identity = {"name": f"{name}, random weights", "parameters": count_parameters(weights_of(model).values())}
-    of_a_model = config if config.model else None
+    # Its windows were sized for timing, and its model may be a config.json alone.
+    leaving = ("seq_len",) if config.model and _has_a_tokenizer(config.model) else ("seq_len", "model")
+    regimes = config.regimes[1:] or ["bf16"]
     return Outcome(
         tables={"summary": summary, "timings": pd.DataFrame(repeats)},
         display=display(summary),
-        findings=findings(summary),
-        next_steps=[next_step("see what they cost in accuracy", "kl_vs_fp32", of_a_model, regimes=config.regimes)],
+        brief=brief(summary),
+        answer=findings(summary),
+        next_steps=[
+            next_step("see what they cost in accuracy", "kl_vs_fp32", config, leaving=leaving, regimes=regimes)
+        ],
         notes=[
             f"Each figure is the median of {config.repeats} timings. Memory is one device's, as the compiler counts it."
         ],
         identity={"model": identity},
+        trains=True,
     )
+
+
+def _has_a_tokenizer(model: str) -> bool:
+    source = locate_model(model)
+    return bool(source.ggufs or source.find("tokenizer.json"))
 
 
 def summarise(timings: dict[str, Timing], matmul_size: int, tokens: int) -> dict[str, float]:

@@ -11,8 +11,9 @@ from precision_lab.analysis.underflow import lost_by_scope
 from precision_lab.numerics.formats import FP16
 from precision_lab.numerics.regime import Regime
 from precision_lab.report.numbers import percent, power, scientific
-from precision_lab.report.tables import Cells, by_column
-from precision_lab.runs.verdicts import verdicts_of
+from precision_lab.report.tables import Cells, by_column, by_row
+from precision_lab.runs.findings import Finding
+from precision_lab.runs.verdicts import SEVERITY, verdicts_of
 from precision_lab.studies.commands import next_step
 from precision_lab.studies.train.keys import TrainingConfig
 
@@ -30,18 +31,33 @@ def display(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     return by_column({row.regime: _column(row, _only(row.regime, tables)) for row in tables["seeds"].itertuples()})
 
 
+def brief(seeds: pd.DataFrame) -> pd.DataFrame:
+    def cells(row: Any) -> dict[str, str]:
+        is_judged = row.regime != "fp32"
+        return {
+            "verdict": row.verdict if is_judged or not row.seeds else "-",
+            "held-out loss": _loss(row.eval_loss_fp32) if row.seeds else "-",
+            "less fp32's": signed(row.difference) if is_judged and row.pairs else "-",
+            "95% margin": f"±{scientific(row.margin)}" if is_judged and row.pairs > 1 else "-",
+        }
+
+    lowest_first = seeds.sort_values("eval_loss_fp32", kind="stable")
+    return by_row({row.regime: cells(row) for row in lowest_first.itertuples()}, "regime")
+
+
 def findings(tables: Mapping[str, pd.DataFrame], replays: Mapping[str, Sequence[str]]) -> list[str]:
-    """`replays` are what those have shown of each regime."""
+    """The regime with the worst verdict comes first. `replays` are what those have shown of each regime."""
     reference, *others = tables["seeds"].itertuples()
+    verdicts = verdicts_of(tables)
     sentences = [*_failures(_only("fp32", tables)["summary"]), *replays.get("fp32", ())]
-    for row in others:
+    for row in sorted(others, key=lambda row: -SEVERITY[verdicts[row.regime]]):
         its_tables = _only(row.regime, tables)
-        sentences += _failures(its_tables["summary"])
+        told = _failures(its_tables["summary"])
         if not math.isnan(row.difference):
-            sentences.append(" ".join([_difference(row), *_causes(its_tables)]))
+            told.append(" ".join([_difference(row), *_causes(its_tables)]))
         elif row.verdict == "unknown":
-            sentences.append(f"{row.regime} is unknown: it finished, but fp32 did not.")
-        sentences += replays.get(row.regime, ())
+            told.append(f"{row.regime} is unknown: it finished, but fp32 did not.")
+        sentences += [Finding(sentence, row=row.regime) for sentence in [*told, *replays.get(row.regime, ())]]
     if reference.seeds:
         start = tables["summary"].eval_loss_start.mean()
         opening = f"fp32 takes the held-out loss from {_loss(start)} to {_loss(reference.eval_loss_fp32)}"

@@ -13,10 +13,11 @@ from precision_lab.devices.compiler import Backend
 from precision_lab.devices.memory import Need, require_both
 from precision_lab.errors import InputError
 from precision_lab.profiling.footprints import check_training
+from precision_lab.progress import announce
 from precision_lab.runs.store import CHECKPOINTS, CONFIG, as_file_name
 from precision_lab.runs.verdicts import trips, verdicts_of
 from precision_lab.studies.base import Context, Outcome, agree_on_inputs
-from precision_lab.studies.train.findings import display, findings, next_steps, notes
+from precision_lab.studies.train.findings import brief, display, findings, next_steps, notes
 from precision_lab.studies.train.keys import OBJECT, TrainingConfig
 from precision_lab.studies.train.replay import Replay, Replays
 from precision_lab.studies.train.replay_findings import about_replays, replay_columns
@@ -63,6 +64,7 @@ def run_trials(
     for regime in config.regimes:
         for seed in config.seeds:
             name, labels = f"{as_file_name(regime.name)}-seed{seed}", {"regime": regime.name, "seed": seed}
+            announce(f"training {regime.name}, seed {seed}")
             trial = trainer.train(
                 regime,
                 seed,
@@ -71,6 +73,7 @@ def run_trials(
                 checkpoint_every=config.checkpoint_every,
                 tick=lambda steps: context.progress(steps / total),
             )
+            announce(f"checking {regime.name}, seed {seed}")
             replay = replays.after(regime, seed, trial, context.folder.path / CHECKPOINTS / name)
             exported = {"export": f"models/{name}"} if problem.export else {}
             rows["summary"].append(labels | (trial.result or {}) | replay_columns(replay) | exported)
@@ -85,11 +88,13 @@ def run_trials(
     return Outcome(
         tables=tables,
         display=display(tables),
-        findings=findings(tables, about_replays(replays.made, fixes)),
+        brief=brief(tables["seeds"]),
+        answer=findings(tables, about_replays(replays.made, fixes)),
         next_steps=next_steps(tables, config, str(context.folder.path / CONFIG), fixes) if can_rerun else [],
         notes=notes(tables, has_own_optimizer=problem.optimizer is not None),
         identity=problem.identity,
         gate_tripped=trips(verdicts_of(tables), config.fail_on),
+        trains=True,
     )
 
 
