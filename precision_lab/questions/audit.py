@@ -25,9 +25,10 @@ class Audit(Judged):
 
     @property
     def has_a_fix(self) -> bool:
-        """No rule mends a formula, or gives a constant back the digits that it lost before tracing."""
+        """No rule mends a formula, gives a constant back the digits that it lost before tracing, or stores weights."""
         lost_for_good = self.cause.kind == NARROWED and not self.verdict.by_witness
-        return self.verdict.is_over_budget and self.cause.kind != LOGIC and not lost_for_good
+        is_beyond_rules = self.cause.kind == LOGIC or lost_for_good or self.cause.is_beyond_rules
+        return self.verdict.is_over_budget and not is_beyond_rules
 
 
 def audit(subject: Subject, regimes: Sequence[Regime]) -> list[Audit]:

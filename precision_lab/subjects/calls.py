@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -68,8 +68,7 @@ class Call:
 
     def outputs(self, regime: Regime, *interceptors: Interceptor | None) -> Outputs:
         results, state = self._run(regime, lambda arrays: self._evaluate(regime, arrays, interceptors))
-        written: Outputs = {StatePath(f"state {name}"): _on_host(y) for name, y in state.items()}
-        if not (outputs := {**named(results), **written}):
+        if not (outputs := {name: _on_host(y) for name, y in by_path(results, state).items()}):
             raise InputError("The function returns nothing to compare.")
         return self.padding.left_out(outputs)
 
@@ -111,6 +110,11 @@ def quietly(fn: Callable[..., Any]) -> Callable[..., Any]:
             return fn(*args)
 
     return call
+
+
+def by_path(results: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+    """What the `fn` of a `Call` returns, and then what it writes to a model."""
+    return {**named_leaves(results), **{StatePath(f"state {name}"): y for name, y in state.items()}}
 
 
 def named(results: Any) -> Outputs:

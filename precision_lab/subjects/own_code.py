@@ -12,6 +12,7 @@ from precision_lab.subjects.function import FunctionSubject
 from precision_lab.subjects.own_model import Model
 from precision_lab.subjects.reasons import NaNInFP32
 from precision_lab.subjects.references import Reference
+from precision_lab.subjects.steps.by_hand import as_hand_step
 from precision_lab.subjects.steps.subject import StepSubject
 from precision_lab.subjects.subject import Evidence, Measurement
 from precision_lab.subjects.witnesses import InJax, InPyTorch
@@ -57,5 +58,7 @@ class OwnCode:
             return StepSubject(self.model.step, self.limits, as_written=as_written)
         call, given = self.model.calls(self._reference, as_written=as_written)
         invocation = self.model.invocation
+        if not invocation and (step := as_hand_step(call, given, self._logits, self.limits)):
+            return step
         witnesses = InPyTorch(call, invocation) if invocation else InJax(call)
         return FunctionSubject(Reference(call, given, self._logits, self.limits.budget), witnesses, self.limits)

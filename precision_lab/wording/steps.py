@@ -39,7 +39,8 @@ def about_step_cause(found: Audit) -> str:
         where = f", in {place_of(cause.op, cause.scope or '')}" + (f" at {cause.line}" if cause.line else "")
     if not cause.is_confirmed:
         return f"{opening}{where}. No cause was confirmed, as the roundings there add up."
-    return in_words([f"{opening}{where}.", _why(found), _trial(cause.kind, cause.left)])
+    way_out = "No rule changes how weights are stored." if cause.is_beyond_rules else _trial(cause.kind, cause.left)
+    return in_words([f"{opening}{where}.", _why(found), way_out])
 
 
 def _why(found: Audit) -> str:
@@ -66,8 +67,8 @@ def _why(found: Audit) -> str:
     if cause.kind == STORED_STATE:
         return f"The optimizer's state underflows, overflows or loses its digits as it is stored in {state}."
     if cause.kind == ERASED:
-        scope = named_scope(cause.scope or "")
-        return f"The updates are too small for weights in {weights}, and are erased, most of all in {scope}."
+        worst = f", most of all in {named_scope(cause.scope)}" if cause.scope else ""
+        return f"The updates are too small for weights in {weights}, and are erased{worst}."
     if cause.kind == STORED_WEIGHTS:
         return f"The weights of {cause.scope} overflow as they are stored in {weights}."
     return "The optimizer's own arithmetic is too narrow."

@@ -6,6 +6,7 @@ that a handler meets nothing but first-order operations.
 
 from jax.extend import core
 
+from precision_lab.transforms.walker.flows import flow as flow
 from precision_lab.transforms.walker.frames import is_in_apply_updates as is_in_apply_updates
 from precision_lab.transforms.walker.frames import is_in_stock_norm as is_in_stock_norm
 from precision_lab.transforms.walker.kernels import is_in_statistic as is_in_statistic

@@ -116,13 +116,13 @@ class Walker:
             source = eqn.source_info
             name_stack = source_info_util.current_name_stack() + source.name_stack
             with source_info_util.user_context(source.traceback, name_stack=name_stack), eqn.ctx.manager:
-                frame.run(self._at(eqn), eqn)
+                frame.run(self.at(eqn), eqn)
             for var in eqn.invars:  # run eagerly, a model would otherwise keep every activation
                 if isinstance(var, core.Var) and last_reader[var] is eqn and var not in outputs:
                     frame.forget(var)
         return [frame.result(self, var) for var in jaxpr.outvars]
 
-    def _at(self, eqn: Any) -> "Walker":
+    def at(self, eqn: Any) -> "Walker":
         name_stack, line = str(eqn.source_info.name_stack), callers_line(eqn) or self.line
         site = descend(self.site, name_stack)
         if is_in_stock_norm(eqn):
@@ -167,7 +167,7 @@ class Walker:
         elif name == SHARD_MAP:
             arrays, producers = self._map(eqn, operands)
         else:
-            op = self._operation(eqn)
+            op = self.operation(eqn)
             arrays, producers = list(self.handler(op, operands)), [(op,)] * len(eqn.outvars)
         results = zip(origins.of_results(eqn, operands, self.tables), arrays, producers, strict=True)
         return [replace(value, array=x, producers=made_by) for value, x, made_by in results]
@@ -185,7 +185,7 @@ class Walker:
         has_batch = eqn.primitive.name == "dot_general" and eqn.params["dimension_numbers"][1][0]
         return site.of_product(has_batch=bool(has_batch))
 
-    def _operation(self, eqn: Any) -> Operation:
+    def operation(self, eqn: Any) -> Operation:
         name = eqn.primitive.name
         # A linear solve holds jaxprs too, but is as much one operation as a Cholesky factorisation.
         if kind_of(name) is Kind.UNCOVERED and name != "custom_linear_solve" and any(core.jaxprs_in_params(eqn.params)):
