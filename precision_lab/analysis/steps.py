@@ -36,10 +36,11 @@ class Aspect(enum.Enum):
     UPDATE = enum.auto()
     STATE = enum.auto()
     DECAY = enum.auto()
+    STALL = enum.auto()  # of the optimizer's state, after many steps
 
     @property
     def is_of_the_update(self) -> bool:
-        return self in (Aspect.UPDATE, Aspect.STATE, Aspect.DECAY)
+        return self in (Aspect.UPDATE, Aspect.STATE, Aspect.DECAY, Aspect.STALL)
 
 
 _NOUNS = {
@@ -53,6 +54,7 @@ _NOUNS = {
 class StepDistance(Distance):
     aspect: Aspect = Aspect.LOSS
     relative: float = 0.0  # the error of a gradient or an update, before it is put in the terms of a budget
+    steps: int = 0  # after which a state has stalled that far
 
     def in_words(self, noun: str = "output") -> str:
         what, error = self.output or TOP, f"{self.error:.3g}"
@@ -64,6 +66,9 @@ class StepDistance(Distance):
         if self.aspect is Aspect.DECAY:
             share = self.error / _DECAYED**2
             return f"{share:.0%} of the optimizer's {what} cannot decay, which counts as an error of {error}"
+        if self.aspect is Aspect.STALL:
+            fate = f"has stalled, and {is_off}" if math.isfinite(self.relative) else "overflows"
+            return f"After {self.steps:,} steps on gradients like these, the optimizer's {what} {fate}"
         what = _NOUNS[self.aspect].format(what)
         if self.nonfinite:
             return f"{self.nonfinite:,} of the {self.size:,} values of {what} are not finite"
@@ -143,6 +148,26 @@ def stuck_state(before: Arrays, expected: Arrays, found: Arrays) -> StepDistance
 
     errors = (StepDistance(error(name), {}, output=name, aspect=Aspect.DECAY) for name in before)
     return worst(StepDistance(0.0, {}, aspect=Aspect.UPDATE), *errors)
+
+
+@np.errstate(all="ignore")
+def stalled_state(sizes: Arrays) -> StepDistance:
+    """From each step of a long run: a state's error where it has stalled, and the way that FP32's has come.
+
+    How much harm it does hangs on gradients that are yet to come, so like `stuck_state` it is never `broken`.
+    """
+
+    def of_state(name: str) -> StepDistance:
+        errors, ways = sizes[name].T
+        if not (np.isfinite(ways).all() and ways.any()):
+            return StepDistance(0.0, {}, aspect=Aspect.UPDATE)
+        # An accumulator is emptied now and then, and an average may pass where it began.
+        relative = np.nan_to_num(errors / np.maximum(ways, ways.mean()), nan=math.inf, posinf=math.inf)
+        step = int(relative.argmax())
+        error = min(float(relative[step]), _DECAYED) ** 2
+        return StepDistance(error, {}, output=name, aspect=Aspect.STALL, relative=float(relative[step]), steps=step + 1)
+
+    return worst(StepDistance(0.0, {}, aspect=Aspect.UPDATE), *map(of_state, sizes))
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Case:
     batch: tuple[Any, ...]
     line: str = ""  # where the caller made the step, for a fault that lies in no other line of theirs
     fraction: float = 1.0  # of the step's loss, where the batch is one of several
+    planned_steps: int | None = None  # of the whole run, where that is known. A fault that comes later is none
 
     def loss_at(self, params: Params) -> jax.Array:
         return self.objective(params, self.state.model_state, *self.batch)[0]

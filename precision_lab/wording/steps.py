@@ -12,6 +12,7 @@ from precision_lab.subjects.causes.cause import (
     ERASED,
     LOSS_SCALE,
     NO_DECAY,
+    STALLED,
     STORED_STATE,
     STORED_WEIGHTS,
     Cause,
@@ -22,7 +23,7 @@ from precision_lab.wording.verdicts import in_words
 _TRIALS = {
     LOSS_SCALE: "A dynamic loss scale",
     **dict.fromkeys([ERASED, STORED_WEIGHTS], "FP32 for the weights alone"),
-    **dict.fromkeys([NO_DECAY, STORED_STATE], "FP32 for the state alone"),
+    **dict.fromkeys([NO_DECAY, STALLED, STORED_STATE], "FP32 for the state alone"),
 }
 
 
@@ -63,6 +64,11 @@ def _why(found: Audit) -> str:
         return (
             f"A second moment, or another slow average, cannot decay: a step takes less from it than {state} can "
             "show, so rounding puts it back. Once gradients shrink, updates stay too small."
+        )
+    if cause.kind == STALLED:
+        return (
+            "A sum or a slow average in the optimizer's state stalls after many steps: a step then adds less to it "
+            "than its format can show, so later gradients or weights no longer count."
         )
     if cause.kind == STORED_STATE:
         return f"The optimizer's state underflows, overflows or loses its digits as it is stored in {state}."

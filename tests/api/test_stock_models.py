@@ -89,4 +89,4 @@ def test_a_stock_model_is_safe_in_both_formats(build):
 def test_an_adam_step_loses_its_epsilon_in_fp16_alone():
     call = optax_step()
     bf16, fp16 = (pl.audit(*call, regime=regime, kl_budget=0.05).attrs for regime in ("bf16", "fp16"))
-    assert (bf16["verdict"], fp16["verdict"]) == ("unverified", "broken")  # new weights prove nothing of an update
+    assert (bf16["verdict"], fp16["verdict"]) == ("unverified", "broken")  # one step proves nothing of BF16 moments

@@ -172,7 +172,8 @@ class Replays:
                 parts = (passes(state, *take((batches, shares), slice(i, i + 1))) for i in range(len(shares)))
                 worst = int(np.argmin([all_finite(part.gradients) for part in parts]))
         problem, batch = self._problem, tuple(take(batches, worst))
-        return Case(problem.plain_objective, self._trainer.optimizer, state, batch, problem.line, float(shares[worst]))
+        optimizer, share = self._trainer.optimizer, float(shares[worst])
+        return Case(problem.plain_objective, optimizer, state, batch, problem.line, share, self._planned)
 
 
 def _has_own_casts(case: Case) -> bool:

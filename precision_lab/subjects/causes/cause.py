@@ -17,7 +17,8 @@ UNDERFLOW, ROUNDING, NARROWED = "underflow", "rounding", "constant"
 ARGUMENTS, LOGIC = "arguments", "logic"
 # Those of a train step: its loss scale, its optimizer's epsilon, and what becomes of its state and weights as stored.
 LOSS_SCALE, EPSILON = "loss_scale", "epsilon"
-NO_DECAY, STORED_STATE, ERASED, STORED_WEIGHTS = "no_decay", "state", "erased", "weights"
+NO_DECAY, STALLED, STORED_STATE = "no_decay", "stalled", "state"
+ERASED, STORED_WEIGHTS = "erased", "weights"
 
 
 @dataclass(frozen=True)

@@ -58,11 +58,7 @@ class ExactUpdates:
             self.step = self.compiled(self.optimizer, self._fp32)
 
     def compiled(self, optimizer: Optimizer, regime: Regime) -> Step:
-        def step(state: TrainState, loss: Any, gradients: Params) -> TrainState:
-            passes = Passes(jnp.float32(loss), widened(regime, gradients), state.model_state)
-            return update(optimizer, regime, state, passes, self.case.loss_at)[0]
-
-        program = jit(step)
+        program = jit(stepping(optimizer, regime, self.case.loss_at))
 
         def run(state: TrainState, loss: Any, gradients: Params) -> TrainState:
             with widths_of(regime):
@@ -108,6 +104,14 @@ class ExactUpdates:
     @functools.cached_property
     def _fresh(self) -> TrainState:
         return self.state._replace(optimizer=self.optimizer.init(self.state.params))
+
+
+def stepping(optimizer: Optimizer, regime: Regime, loss_at: Callable[[Params], jax.Array]) -> Step:
+    def step(state: TrainState, loss: Any, gradients: Params) -> TrainState:
+        passes = Passes(jnp.float32(loss), widened(regime, gradients), state.model_state)
+        return update(optimizer, regime, state, passes, loss_at)[0]
+
+    return step
 
 
 def in_fp32(state: TrainState) -> TrainState:

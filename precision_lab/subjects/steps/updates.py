@@ -2,6 +2,7 @@
 
 The regime and FP32 are given the same gradients, FP32's. So a gradient's noise is judged once, and not again where
 Adam's first step makes a whole entry of it. Both make two updates, as the second shows what the stored state has lost.
+A narrow state that passes is then followed over a long run.
 """
 
 import dataclasses
@@ -38,8 +39,18 @@ from precision_lab.numerics.sites import OPTIMIZER
 from precision_lab.subjects.calls import Call, named
 from precision_lab.subjects.causes.by_line import Experiments
 from precision_lab.subjects.causes.by_part import is_cure
-from precision_lab.subjects.causes.cause import EPSILON, ERASED, NO_DECAY, ROUNDING, STORED_STATE, STORED_WEIGHTS, Cause
+from precision_lab.subjects.causes.cause import (
+    EPSILON,
+    ERASED,
+    NO_DECAY,
+    ROUNDING,
+    STALLED,
+    STORED_STATE,
+    STORED_WEIGHTS,
+    Cause,
+)
 from precision_lab.subjects.steps.exact import ExactUpdates, Step, change, in_fp32
+from precision_lab.subjects.steps.long_run import LongRun
 from precision_lab.training.optimizer import is_left_wide, with_wide_optimizer
 from precision_lab.training.state import TrainState, restated, widths_of
 from precision_lab.transforms.casting import destroyed_constants, format_of
@@ -61,6 +72,7 @@ class Updates:
         self._loss = float(self._gradients.pop(LOSS))
         self._first = exact.stretch(exact.state, self._loss, self._gradients)
         self._distance, self._operations = functools.cache(self._run), functools.cache(self._probed)
+        self._long_run = functools.cache(functools.partial(LongRun, exact, self._loss, self._gradients, vanishing))
 
     @property
     def moves(self) -> bool:
@@ -108,6 +120,8 @@ class Updates:
         parts = self._narrow_parts(regime)
         alone = {part: self._distance(regime, (part,)) for part in parts}
         part = max(alone, key=lambda part: nan_as_worst(alone[part].error))
+        if STATE in alone and alone[part].aspect is alone[STATE].aspect is Aspect.STALL:  # an optimizer's own casts
+            part = STATE
         others = tuple(other for other in parts if other != part)
         fault, left = self.distance(regime).error, self._distance(regime, others).error
         is_confirmed = not alone[part].error <= self._budget or is_cure(nan_as_worst(fault), left, self._budget)
@@ -119,7 +133,7 @@ class Updates:
         if part == WEIGHTS:
             kind = STORED_WEIGHTS if alone[part].nonfinite else ERASED
             return dataclasses.replace(cause, kind=kind, scope=scope_of(alone[part].output or ""), op="add")
-        kind = NO_DECAY if alone[part].aspect is Aspect.DECAY else STORED_STATE
+        kind = {Aspect.DECAY: NO_DECAY, Aspect.STALL: STALLED}.get(alone[part].aspect, STORED_STATE)
         return dataclasses.replace(cause, kind=kind, op="convert_element_type")
 
     def _stored(self, regime: Regime) -> TrainState:
@@ -150,10 +164,10 @@ class Updates:
         if not narrow:  # the very computation of the reference
             return _NO_ERROR
         exact, state, found = self._exact, self._start(regime, narrow), [_NO_ERROR]
-        if ARITHMETIC in narrow:
-            step = exact.compiled(self._case.optimizer, regime)
-        else:
-            step = exact.compiled(exact.optimizer, with_wide_optimizer(regime).model_copy(update={"as_written": False}))
+        optimizer = self._case.optimizer
+        if ARITHMETIC not in narrow:
+            optimizer, regime = exact.optimizer, with_wide_optimizer(regime).model_copy(update={"as_written": False})
+        step = exact.compiled(optimizer, regime)
 
         def after(step: Step, state: TrainState, count: int, gradients: Any) -> TrainState:
             for _ in range(count):
@@ -169,10 +183,16 @@ class Updates:
             found.append(update_distance(Aspect.UPDATE, *changes, self._vanishing))
             found.append(first_nonfinite(Aspect.STATE, _moments(stretch.after), _moments(moved)) or _NO_ERROR)
             reference, state, period = stretch.after, moved, stretch.steps
+        if regime.update_rounding == "stochastic" and ARITHMETIC not in narrow:  # under which nothing stalls
+            return worst(*found)
         if regime.update_rounding != "stochastic":
             zeros = jax.tree.map(np.zeros_like, self._gradients)
             quiet = after(exact.step, in_fp32(state), period, zeros), after(step, state, period, zeros)
             found.append(stuck_state(_moments(state), *map(_moments, quiet)))
+        if worst(*found).error <= self._budget and _moments(state) and set(narrow) != {WEIGHTS}:
+            stalled = self._long_run(period).distance(optimizer, regime, state)
+            if stalled.error > self._budget:  # its gradients are made up, so a small figure says nothing of this step
+                return stalled
         return worst(*found)
 
     def _probed(self, regime: Regime) -> pd.DataFrame:
