@@ -23,9 +23,9 @@ from precision_lab.training.delayed import empty_history
 from precision_lab.training.named_optimizers import check_transformation
 from precision_lab.training.nesting import Nesting
 from precision_lab.training.optimizer import FromOptax
-from precision_lab.training.state import TrainState, restated
-from precision_lab.training.step import take_step
-from precision_lab.transforms.autocast import CastsItself, call_stored, walker_for
+from precision_lab.training.state import TrainState, restated, wide_dtype
+from precision_lab.training.step import both_passes, update
+from precision_lab.transforms.autocast import CastsItself, as_output, call_stored, walker_for
 from precision_lab.transforms.equinox_modules import in_layer_scopes, is_array
 from precision_lab.transforms.modules import naming, parameter_name, scope_modules
 from precision_lab.transforms.sources import calling_line
@@ -33,12 +33,14 @@ from precision_lab.transforms.survey import Survey
 from precision_lab.transforms.walker import Walker, split_arrays
 
 
-def train_step(loss: Callable[..., Any], optimizer: Any) -> "TrainStep":
+def train_step(loss: Callable[..., Any], optimizer: Any, *, has_aux: bool = False) -> "TrainStep":
     """A pure function `step(params, opt_state, *batch)`, which returns the next two and the loss.
 
     `loss(params, *batch)` is written in plain FP32, and `optimizer` is any Optax transformation. `params` is a pytree,
     an Equinox module or an NNX model, and `opt_state` what `optimizer.init` makes of its trained arrays.
     A step whose gradients are not finite changes neither.
+    With `has_aux`, as for `jax.value_and_grad`, `loss` returns `(loss, aux)`, and the step has that pair in its last
+    place. `aux` is computed in the regime too, and is not judged.
 
     `compare`, `audit`, `explain` and `find_policy` judge it by its loss, its gradients and the change in its weights.
     Under `autocast` it has the regime's loss scale, master weights, optimizer state and update rounding. Where that
@@ -51,7 +53,7 @@ def train_step(loss: Callable[..., Any], optimizer: Any) -> "TrainStep":
     ([0.5], 1.0)
     """
     check_transformation(optimizer, "The optimizer of a train_step")
-    return TrainStep(loss, optimizer, calling_line())
+    return TrainStep(loss, optimizer, calling_line(), has_aux)
 
 
 class RegimeState(NamedTuple):
@@ -70,30 +72,37 @@ class TrainStep(CastsItself):
     loss: Callable[..., Any]
     optimizer: Any
     line: str
+    has_aux: bool = False
     regime: Regime | None = None  # that it has been cast to
 
     __name__ = "train_step"
 
-    def __call__(self, params: Any, opt_state: Any, /, *batch: Any, **keywords: Any) -> tuple[Any, Any, jax.Array]:
+    def __call__(self, params: Any, opt_state: Any, /, *batch: Any, **keywords: Any) -> tuple[Any, Any, Any]:
         case, parts = self._open(params, opt_state, batch, keywords)
-        regime = self.regime or regime_for_function(AS_WRITTEN)
+        regime, with_aux = self.regime or regime_for_function(AS_WRITTEN), functools.partial(self._objective, parts)
 
         def objective(regime: Regime, params: Params, model_state: Any, *, walker: Walker | None = None) -> Any:
-            arguments = (params, model_state, *case.batch)
+            arguments: tuple[Any, ...] = (params, model_state, *case.batch)
             if self.regime is None:
-                return case.objective(*arguments)
-            return call_stored(walker or walker_for(regime), regime, case.objective, arguments, {})
+                return with_aux(*arguments)
+            return call_stored(walker or walker_for(regime), regime, with_aux, arguments, {})
+
+        def loss_at(params: Params) -> jax.Array:
+            return objective(regime, params, case.state.model_state)[0].astype(wide_dtype(regime))
 
         if self.regime:
             _check(case, regime)
         state = restated(case.state, regime, case.optimizer)
         if state.history is None:
             state = state._replace(history=empty_history(objective, regime, state.params, state.model_state))
-        state, (report, _) = take_step(objective, case.optimizer, regime, state, (), np.ones(1, np.float32))
+        passes = both_passes(objective, regime, state, (), np.ones(1, np.float32))
+        state, _ = update(case.optimizer, regime, state, passes, loss_at)
 
         given = (case.state.params, case.state.optimizer)
         weights, moments = jax.tree.map(_no_narrower, (state.params, state.optimizer), given)
-        return parts.joined(weights, state.model_state), _carried(moments, state), report.loss
+        (aux,) = as_output(passes.auxiliary, regime) if self.regime else passes.auxiliary
+        value = (passes.loss, aux) if self.has_aux else passes.loss
+        return parts.joined(weights, state.model_state), _carried(moments, state), value
 
     def in_regime(self, regime: Regime) -> "TrainStep":
         return dataclasses.replace(self, regime=regime)
@@ -115,12 +124,31 @@ class TrainStep(CastsItself):
             if parts.trained and _is_laid_out_alike(expected, opt_state.optimizer):
                 state = TrainState(params=parts.trained, model_state=parts.rest, **opt_state._asdict())
                 state = state._replace(optimizer=jax.tree.map(jnp.asarray, state.optimizer))
-                objective = functools.partial(_objective, self.loss, parts)
+                objective = functools.partial(self._judged_objective, parts)
                 return Case(objective, optimizer, state, (tuple(batch), dict(keywords)), self.line), parts
         raise InputError(
             "opt_state does not fit these parameters and this optimizer. Make it with optimizer.init(params), of "
             "nnx.state(model, nnx.Param) for an NNX model, or of eqx.filter(model, eqx.is_inexact_array) in Equinox."
         )
+
+    def _objective(
+        self, parts: "_Parts", trained: Params, rest: list[Any], batch: Any, keywords: Any
+    ) -> tuple[jax.Array, list[Any], Any]:
+        model, aux = parts.joined(trained, rest), None
+        value = in_layer_scopes(self.loss)(scope_modules(model), *batch, **keywords)
+        if self.has_aux:
+            if not (isinstance(value, tuple | list) and len(value) == 2):
+                raise InputError("With has_aux=True the loss must return a pair: the loss, and anything else.")
+            value, aux = value
+        if getattr(value, "shape", None) != () or not is_float(value):
+            raise InputError(
+                "The loss of a train_step must return one float. Take its mean, or give train_step has_aux=True if "
+                "it returns a pair of that and anything else."
+            )
+        return value, parts.rest_of(model), aux
+
+    def _judged_objective(self, parts: "_Parts", *arguments: Any) -> tuple[jax.Array, list[Any]]:
+        return self._objective(parts, *arguments)[:2]
 
 
 def as_train_step(fn: Any) -> TrainStep | None:
@@ -178,16 +206,6 @@ def _by_name(tree: Any) -> tuple[Params, Nesting]:
     name = naming((path for path, _ in leaves), parameter_name)
     named = {name(path): jnp.asarray(leaf) for path, leaf in leaves}
     return named, Nesting(structure, tuple(named))
-
-
-def _objective(
-    loss: Callable[..., Any], parts: _Parts, trained: Params, rest: list[Any], batch: Any, keywords: Any
-) -> tuple[jax.Array, list[Any]]:
-    model = parts.joined(trained, rest)
-    value = in_layer_scopes(loss)(scope_modules(model), *batch, **keywords)
-    if getattr(value, "shape", None) != () or not is_float(value):
-        raise InputError("The loss of a train_step must return one float. Take its mean, and return nothing beside it.")
-    return value, parts.rest_of(model)
 
 
 def _is_laid_out_alike(tree: Any, other: Any) -> bool:

@@ -1,6 +1,6 @@
 """One train step for every regime and optimizer, in `exp=train` and in `pl.train_step`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,8 +19,8 @@ from precision_lab.training.state import Storing, TrainState, moments_to_read, w
 from precision_lab.transforms.autocast import walker_for
 
 # (regime, params, model_state, *batch) → (the mean loss in that regime, the next model_state).
-# Under delayed scaling it is also given the `walker` that it has to run in.
-Objective = Callable[..., tuple[jax.Array, Any]]
+# Under delayed scaling it is also given the `walker` that it has to run in. Any further results are auxiliary.
+Objective = Callable[..., tuple[Any, ...]]
 
 
 class Passes(NamedTuple):
@@ -30,6 +30,7 @@ class Passes(NamedTuple):
     gradients: Params  # unscaled
     model_state: Any
     maxima: Any = None  # for the history of delayed scales
+    auxiliary: Sequence[Any] = ()  # the objective's further results, where there is one microbatch
 
 
 class StepReport(NamedTuple):
@@ -78,14 +79,14 @@ def both_passes(objective: Objective, regime: Regime, state: TrainState, batches
         options = {}
         if outlet is not None:
             options["walker"] = Delays(regime, state.history, outlet).given_to(walker_for(regime))
-        loss, next_state = objective(regime, params, model_state, *batch, **options)
+        loss, next_state, *auxiliary = objective(regime, params, model_state, *batch, **options)
         loss = loss.astype(wide) * fraction
-        return state.scale.scale(loss), (loss, in_dtypes_of(model_state, next_state))
+        return state.scale.scale(loss), (loss, in_dtypes_of(model_state, next_state), auxiliary)
 
     def of_microbatch(model_state: Any, microbatch: Any) -> Passes:
         derivative = jax.grad(scaled_loss, (0, 1), has_aux=True)
-        (gradients, maxima), (loss, model_state) = derivative(state.params, outlet, model_state, *microbatch)
-        return Passes(loss, cast_floats(gradients, wide), model_state, maxima)
+        (gradients, maxima), (loss, model_state, auxiliary) = derivative(state.params, outlet, model_state, *microbatch)
+        return Passes(loss, cast_floats(gradients, wide), model_state, maxima, auxiliary)
 
     def accumulate(total: Passes, microbatch: Any) -> tuple[Passes, jax.Array]:
         part = of_microbatch(total.model_state, microbatch)

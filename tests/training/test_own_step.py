@@ -10,6 +10,7 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 import precision_lab as pl
+from tests.slow_tensor_cores import slow_matmul
 from tests.training import planted
 from tests.training.planted import X, Y, line_of
 
@@ -226,12 +227,35 @@ def test_explain_shows_the_optimizer_in_fp32_unless_a_regime_names_it():
 
 
 @pytest.mark.heavy
-def test_a_step_that_is_judged_by_its_new_weights_earns_no_pass():
-    def by_hand(w, x):
-        return optax.apply_updates(w, -1e-5 * jax.grad(lambda w: (w * x).sum())(w))
+def test_auxiliary_values_are_returned_and_not_judged():
+    def loss(params, x, y):
+        value = mlp(params, x, y)
+        return value, {"perplexity": jnp.exp(20 + value), "count": jnp.sum(y > 0)}
 
-    with pytest.warns(UserWarning, match="pl.train_step"):
-        assert pl.compare(by_hand, X[0], X[1], regimes="bf16_naive", logits=False).verdict[1] == "unverified"
+    optimizer = optax.sgd(0.1)
+    step, arguments = pl.train_step(loss, optimizer, has_aux=True), (PARAMS, optimizer.init(PARAMS), X, Y)
+    (value, aux), gradients = jax.value_and_grad(loss, has_aux=True)(PARAMS, X, Y)
+    params, _, found = pl.jit(step)(*arguments)
+    expected = (optax.tree.add_scale(PARAMS, -0.1, gradients), (value, aux))
+    jax.tree.map(lambda x, y: assert_allclose(x, y, rtol=1e-5, atol=1e-7), (params, found), expected)
+
+    _, _, (narrow, aux) = pl.jit(pl.autocast(step, "fp16"))(*arguments)
+    assert (narrow, aux["perplexity"], aux["count"]) == (pytest.approx(float(value), rel=1e-2), np.inf, (Y > 0).sum())
+    assert pl.audit(step, *arguments, regime="fp16").attrs["verdict"] == "safe"
+
+
+def test_under_a_chip_the_forward_and_backward_products_are_its_tensor_cores():
+    rng, optimizer = np.random.default_rng(0), optax.sgd(1.0)
+    x, w, g = (np.asarray(pl.round_to(rng.random(shape), "tf32")) for shape in [(40, 24), (24, 2), (40, 2)])
+
+    def loss(w, x, g):
+        y = x @ w
+        return (y * g).sum(), y
+
+    step = pl.autocast(pl.train_step(loss, optimizer, has_aux=True), {"base": "tf32", "accumulator": "h100"})
+    moved, _, (_, y) = pl.jit(step)(w, optimizer.init(w), x, g)
+    np.testing.assert_array_equal(y, slow_matmul(x, w, hardware="h100", format="tf32"))
+    np.testing.assert_array_equal(moved, w - slow_matmul(x.T, g, hardware="h100", format="tf32"))
 
 
 def test_what_does_not_fit_is_refused():
@@ -240,7 +264,9 @@ def test_what_does_not_fit_is_refused():
         pl.train_step(mlp, optax.adam)
     with pytest.raises(pl.InputError, match="opt_state does not fit"):
         pl.train_step(mlp, adam)(PARAMS, optax.sgd(0.1).init(PARAMS), X, Y)
-    with pytest.raises(pl.InputError, match="must return one float"):
+    with pytest.raises(pl.InputError, match=r"must return one float.*has_aux=True"):
         pl.train_step(lambda *args: (mlp(*args), {}), adam)(PARAMS, adam.init(PARAMS), X, Y)
+    with pytest.raises(pl.InputError, match="must return a pair"):
+        pl.train_step(mlp, adam, has_aux=True)(PARAMS, adam.init(PARAMS), X, Y)
     with pytest.raises(pl.InputError, match="not finite in FP32 either"):
         pl.audit(pl.train_step(lambda w: jnp.sqrt(w).sum(), adam), jnp.zeros(2), adam.init(jnp.zeros(2)))
