@@ -32,8 +32,8 @@ class Hyperparameters(Record):
     beta1: float = Field(default=0.9, ge=0, lt=1, description="The decay of Adam's first moment, or SGD's momentum")
     optimizer: Annotated[str, AfterValidator(_read_optimizer)] = Field(
         default=DEFAULT_OPTIMIZER,
-        description="adamw, sgd, muon, adafactor, lion, or my_module:factory, which is given the schedule and returns "
-        "an Optax transformation",
+        description="adamw, sgd, muon (with AdamW for all but hidden matrices), adafactor, lion, or my_module:factory, "
+        "which is given the schedule and returns an Optax transformation",
     )
     warmup: float = Field(
         default=0.1, ge=0, lt=1, description="The share of the steps over which the learning rate rises"

@@ -18,6 +18,7 @@ from precision_lab.models.flax.export import export
 from precision_lab.models.next_token import next_token_loss
 from precision_lab.models.staged import Architecture, Weights, opening_stream, weights_of
 from precision_lab.training.batches import Batches, Examples, shuffled
+from precision_lab.training.layers import hidden_in_model
 from precision_lab.training.scanned import ScannedModel
 from precision_lab.training.tasks import Problem, RunInRegime
 
@@ -100,5 +101,6 @@ def language_problem(
         identity=identity,
         export=export,
         stacks=scanned.stacks,
+        hidden_matrices=lambda: hidden_in_model(model),
         staged_backward=StagedBackward(model, replace(backend, partitioner=Partitioner())),  # on one device
     )

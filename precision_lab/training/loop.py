@@ -73,7 +73,7 @@ class Trainer:
     def __init__(self, problem: Problem, settings: Hyperparameters, backend: Backend, stats_every: int | None) -> None:
         self._problem, self._settings, self._stats_every = problem, settings, stats_every
         self._backend, self._partitioner, self._team = backend, backend.partitioner, backend.team
-        self.optimizer = optimizer_for(settings, problem.optimizer, problem.nesting)
+        self.optimizer = optimizer_for(settings, problem.optimizer, problem.nesting, problem.hidden_matrices)
         step = functools.partial(take_step, problem.objective, self.optimizer)
         self._step = functools.cache(lambda regime: jit_step(backend, functools.partial(step, regime)))
         self._program = functools.cache(

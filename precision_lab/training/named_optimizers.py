@@ -15,17 +15,27 @@ from precision_lab.gradients.backward import Params
 from precision_lab.numerics.loss_scale import select_tree
 from precision_lab.training.hyperparameters import DEFAULT_OPTIMIZER, Hyperparameters
 from precision_lab.training.imports import imported
+from precision_lab.training.layers import HiddenMatrices
 from precision_lab.training.nesting import Nesting
 from precision_lab.training.optimizer import FromOptax, Optimizer, Signal, Updates
 
 
-def optimizer_for(settings: Hyperparameters, given: Any = None, nesting: Nesting | None = None) -> Optimizer:
+def optimizer_for(
+    settings: Hyperparameters,
+    given: Any = None,
+    nesting: Nesting | None = None,
+    hidden_matrices: Callable[[], HiddenMatrices] = dict,
+) -> Optimizer:
     """`given` is a task's own: a transformation, or a function from the schedule to one."""
     name, schedule = settings.optimizer, functools.partial(learning_rate, settings)
     if given is not None and name != DEFAULT_OPTIMIZER:
         raise InputError(f"optimizer={name} was given, but the task brings its own. Leave one out.")
     if given is None and name in ("adamw", "sgd"):
         return Lean(settings)
+    if given is None and name == "muon":  # which is shown the parameters by their names
+        return FromOptax(
+            functools.partial(_clipped, functools.partial(_muon, hidden_matrices()), settings), None, schedule
+        )
     if given is None and name in _FROM_OPTAX:
         return FromOptax(functools.partial(_clipped, _FROM_OPTAX[name], settings), nesting, schedule)
     found = imported("optimizer", name) if given is None else given
@@ -106,10 +116,19 @@ def _matrices(params: Any) -> Any:
     return jax.tree.map(lambda x: x.ndim > 1, params)
 
 
-def _muon(settings: Hyperparameters, rate: Any) -> optax.GradientTransformation:
-    """Optax gives every matrix to Muon, and all else to Adam."""
-    adam = {"adam_b1": settings.beta1, "adam_b2": settings.beta2}
-    return optax.contrib.muon(rate, eps=settings.eps, weight_decay=settings.weight_decay, **adam)
+def _muon(hidden: HiddenMatrices, settings: Hyperparameters, rate: Any) -> optax.GradientTransformation:
+    """As its authors use it: for hidden layers, with AdamW for all else. Optax alone would give it every matrix."""
+
+    def axes(params: Params) -> Any:
+        by_inputs = {-1: optax.contrib.MuonDimensionNumbers(-1, -2), -2: optax.contrib.MuonDimensionNumbers(-2, -1)}
+        return {name: by_inputs[hidden[name]] if name in hidden else None for name in params}
+
+    common = {"eps": settings.eps, "weight_decay": settings.weight_decay}
+    parts = {
+        "muon": optax.contrib.muon(rate, muon_weight_dimension_numbers=axes, **common),
+        "adamw": optax.adamw(rate, settings.beta1, settings.beta2, mask=_matrices, **common),
+    }
+    return optax.multi_transform(parts, lambda params: {name: "muon" if name in hidden else "adamw" for name in params})
 
 
 def _adafactor(settings: Hyperparameters, rate: Any) -> optax.GradientTransformation:
@@ -121,4 +140,4 @@ def _lion(settings: Hyperparameters, rate: Any) -> optax.GradientTransformation:
     return optax.lion(rate, settings.beta1, settings.beta2, weight_decay=settings.weight_decay, mask=_matrices)
 
 
-_FROM_OPTAX = {"muon": _muon, "adafactor": _adafactor, "lion": _lion}
+_FROM_OPTAX = {"adafactor": _adafactor, "lion": _lion}

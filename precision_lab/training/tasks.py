@@ -24,6 +24,7 @@ from precision_lab.numerics.sites import Site
 from precision_lab.training.batches import Batches, Examples, Start, batches_of, checked, length, start_of, take
 from precision_lab.training.checkpoints import digest, named_arrays
 from precision_lab.training.imports import imported
+from precision_lab.training.layers import HiddenMatrices, hidden_in_function
 from precision_lab.training.nesting import Nesting
 from precision_lab.training.networks import network_of
 from precision_lab.training.step import Objective
@@ -90,6 +91,7 @@ class Problem:
     staged_backward: StagedBackward | None = None  # a staged model's, for statistics. It takes no model state
     optimizer: Any = None  # a task's own
     nesting: Nesting | None = None
+    hidden_matrices: Callable[[], HiddenMatrices] = dict
     line: str = ""  # of the caller's, for a fault that lies in no other
 
 
@@ -146,6 +148,11 @@ def task_problem(task: Task, name: str, batch_size: int) -> Problem:
         "parameters": sum(x.size for x in params.values()),
         "fingerprint": digest(named_arrays({"params": params, "train": known, "held_out": held_out}))[:16],
     }
+    shapes_of_params = jax.eval_shape(lambda: params)
+
+    def hidden_matrices() -> HiddenMatrices:
+        return hidden_in_function(lambda params: predict(params, state, parts_of_inputs[0]), shapes_of_params)
+
     return Problem(
         start=network.start,
         objective=_in_any_regime(objective),
@@ -158,6 +165,7 @@ def task_problem(task: Task, name: str, batch_size: int) -> Problem:
         held_out_bytes=len(parts_of_inputs) * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)),
         optimizer=task.optimizer,
         nesting=network.nesting,
+        hidden_matrices=hidden_matrices,
         line=task.line,
     )
 

@@ -7,6 +7,7 @@ import json
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -17,6 +18,7 @@ import precision_lab as pl
 from precision_lab.training import checkpoints
 from precision_lab.training.batches import Iterated, start_of
 from precision_lab.training.hyperparameters import Hyperparameters
+from precision_lab.training.layers import hidden_in_function
 from precision_lab.training.named_optimizers import optimizer_for
 from precision_lab.training.optimizer import Signal
 from precision_lab.training.state import initial_state
@@ -101,7 +103,6 @@ def factory(schedule):
     ("name", "expected"),
     [
         ("lion", optax.chain(optax.clip_by_global_norm(1), optax.lion(0.1, b2=0.999, weight_decay=0.01))),
-        ("Muon", optax.chain(optax.clip_by_global_norm(1), optax.contrib.muon(0.1, weight_decay=0.01))),
         ("adafactor", optax.chain(optax.clip_by_global_norm(1), optax.adafactor(0.1, weight_decay_rate=0.001))),
         (f"{__name__}:factory", optax.sgd(0.1)),
     ],
@@ -118,6 +119,39 @@ def test_the_key_names_an_optimizer(name, expected):
         return updates["w"], expected.update(gradients, expected.init(params), params)[0]["w"]
 
     assert_allclose(*both(params, gradients), atol=1e-6)
+
+
+@pytest.mark.heavy
+def test_muon_takes_the_hidden_matrices_by_their_inputs_and_leaves_the_rest_to_adamw():
+    settings = Hyperparameters(optimizer="Muon", learning_rate=0.1, schedule="constant", warmup=0, clip_norm=None)
+    optimizer = optimizer_for(settings, hidden_matrices=lambda: {"up": -1})
+    params = {"up": X[:32], "table": X[32:64], "bias": X[0]}
+    gradients = {"up": X[64:], "table": X[:32], "bias": X[1]}
+
+    @jax.jit
+    def both(params, gradients):
+        def by(optimizer, name):  # Optax takes a matrix as [inputs, outputs]
+            return optimizer.update(gradients[name].T, optimizer.init(params[name].T), params[name].T)[0].T
+
+        signal = Signal(gradients, None, True, optimizer.rate_at(0), 0.0, 1.0, None)
+        return optimizer.advance(optimizer.init(params), params, signal)[1](signal.rate), {
+            "up": by(optax.contrib.muon(0.1, weight_decay=0.01), "up"),
+            "table": by(optax.adamw(0.1, weight_decay=0.01), "table"),
+            "bias": by(optax.adam(0.1), "bias"),
+        }
+
+    jax.tree.map(functools.partial(assert_allclose, atol=2e-6), *both(params, gradients))
+
+
+def test_a_tasks_hidden_matrices_are_found_from_what_it_computes():
+    def predict(params):
+        h = jnp.tanh(params["a"][np.arange(4)] @ params["b"] + params["c"])
+        h = h + (h @ params["d"].T) @ params["e"]
+        return h @ params["f"], h @ params["a"].T
+
+    params = dict.fromkeys("abdef", X[:8]) | {"c": X[0]}
+    assert hidden_in_function(predict, params) == {"b": -2, "d": -1, "e": -2}
+    assert task_problem(base, "base", 16).hidden_matrices() == {"layers_0.kernel": -2}
 
 
 def refilled(seed=0, size=16):
