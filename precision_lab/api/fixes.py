@@ -94,6 +94,7 @@ def find_policy(
     caller's code that it widens. With `base="as_written"` its rules name lines, whose own narrow types they override.
     For a `train_step` it may also widen the optimizer, its state or the weights, or add a loss scale or Kahan's sum.
     Where 16-bit weights spoil its update `as_written`, the fix is built on `bf16_naive` or `fp16_naive`.
+    Where a step's own narrow types fail, such as a Flax layer's `dtype`, the fix is built on `as_written`.
 
     `held_out` are arguments that the search does not see, and on which the fix is then checked: it warns if the fix
     fails there. They take the place of the last of `args`, and a closing dict that of the keywords that it names.
@@ -120,8 +121,7 @@ def find_policy(
         raise InputError("find_policy promotes to fp32, bf16 or fp16, and from as_written only to fp32.")
     model, check = Model.of(fn, args, for_the_model(kwargs)), None
     own_code = OwnCode(model, limits, reference, logits)
-    if isinstance(subject := own_code.sound_under(resolved), StepSubject):
-        resolved = mendable_base(subject, resolved)
+    resolved = mendable_base(own_code.sound_under(resolved), resolved)
     if held_out is not None:
         unseen = OwnCode(Model.of(fn, *held_out_arguments(held_out, args, kwargs)), limits, reference, logits)
         unseen.sound_under(resolved)  # so that a fault in those arguments shows before the search

@@ -5,13 +5,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from precision_lab.numerics.formats import BF16, FP16, FP32, Format
-from precision_lab.numerics.presets import get_regime
+from precision_lab.numerics.presets import AS_WRITTEN, get_regime, regime_for_function
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
 from precision_lab.questions.fixes import Checked, Fix, HeldOut, find_fix
 from precision_lab.questions.search import Search
 from precision_lab.subjects.parts import promoted
+from precision_lab.subjects.steps.by_hand import HandStepSubject
 from precision_lab.subjects.steps.subject import StepSubject, with_dynamic_scale
+from precision_lab.subjects.subject import Subject
 from precision_lab.training.optimizer import with_wide_optimizer
 
 Remedy = Callable[[Regime], Regime]
@@ -31,16 +33,26 @@ def find_step_fix(subject: StepSubject, base: Regime, to: Format, held_out: Held
     return dataclasses.replace(fix, fixed=dataclasses.replace(fix.fixed, regime=fixed), parts=parts)
 
 
-def mendable_base(subject: StepSubject, base: Regime) -> Regime:
-    """`base`, unless that runs the step as written and its 16-bit weights spoil the update.
+def mendable_base(subject: Subject, base: Regime) -> Regime:
+    """`base`, unless it is a train step that no addition to that could mend.
 
-    No rule changes how those are stored. So the search starts from the preset that stores them alike, which can.
+    A preset's rules leave the code's own narrow types alone, and those of `as_written` leave its 16-bit weights. So
+    where one of these is at fault, the search starts from the other.
     """
+    budget, as_written = subject.limits.budget, regime_for_function(AS_WRITTEN)
+    if isinstance(subject, HandStepSubject) and not base.as_written:
+        survey = subject.survey(base)
+        fails_anyway = survey.has_gradient and survey.written and subject.errors([get_regime("fp32")])[0] > budget
+        return as_written if fails_anyway else base
+    if not isinstance(subject, StepSubject):
+        return base
+    if not base.as_written:
+        widest = get_regime({"base": "fp32", "loss_scale": "dynamic"})
+        fails_anyway = subject.survey(base).written and subject.passes_error(widest) > budget
+        return as_written.model_copy(update={"loss_scale": base.loss_scale}) if fails_anyway else base
     dtypes = {x.dtype for x in subject.case.state.params.values()}
     narrow = [fmt for fmt in (BF16, FP16) if fmt.dtype in dtypes]
-    if base.as_written and narrow and subject.update_error(base) > subject.limits.budget:
-        return get_regime(f"{narrow[0].name}_naive")
-    return base
+    return get_regime(f"{narrow[0].name}_naive") if narrow and subject.update_error(base) > budget else base
 
 
 def mended(subject: StepSubject, base: Regime, to: Format) -> tuple[Regime, Sequence[Rule]]:

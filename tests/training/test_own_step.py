@@ -173,6 +173,23 @@ def test_weights_that_come_in_bf16_and_erase_their_updates_get_a_fix_that_trains
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("is_by_hand", [False, True])
+def test_a_loss_whose_own_casts_overflow_gets_a_fix_from_a_preset_too(is_by_hand):
+    def loss(w, x):
+        return jnp.log(jnp.exp((w * x).astype(jnp.float16))).astype(jnp.float32).mean()
+
+    def by_hand(w, opt_state, x):
+        return w - jax.grad(loss)(w, x), opt_state, loss(w, x)
+
+    w, x, optimizer = np.ones(4, np.float32), np.full(4, 12, np.float32), optax.sgd(1.0)
+    step, base = (by_hand, "fp16") if is_by_hand else (pl.train_step(loss, optimizer), "fp16_scaled")
+    with pytest.warns(UserWarning, match="computes these lines in FP32"):
+        fix = pl.find_policy(step, w, optimizer.init(w), x, base=base)
+    moved, _, value = pl.jit(pl.autocast(step, fix))(w, optimizer.init(w), x)
+    assert_allclose([*moved, value], [-2, -2, -2, -2, 12], rtol=1e-3)
+
+
+@pytest.mark.heavy
 def test_small_gradients_that_underflow_count_where_adam_would_use_them():
     def loss(w, x):
         with pl.scope("products"):
