@@ -1,6 +1,8 @@
 import atexit
+import contextlib
 import gc
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -18,14 +20,9 @@ gc.set_threshold(100_000, 20, 100)  # as the command line does: tracing makes mi
 atexit.register(gc.freeze)
 
 
-@pytest.fixture(scope="module")
-def quick_compilation(request):
-    """Adds options under which a tiny model compiles several times faster. The canaries still run.
-
-    It is for tests of studies. Those of arithmetic, and of real models, compile as users do.
-    It yields the function that it has replaced.
-    """
-    has_real_models = any(item.get_closest_marker("hub") for item in request.session.items)
+@contextlib.contextmanager
+def compiling_quickly(session):
+    has_real_models = any(item.get_closest_marker("hub") for item in session.items)
     quick = {} if has_real_models or jax.default_backend() != "cpu" else hasty_options(compiler.default_device())
     strict_options = compiler.strict_options
     with pytest.MonkeyPatch.context() as patch:
@@ -35,10 +32,34 @@ def quick_compilation(request):
         jax.config.update("jax_disable_most_optimizations", False)
 
 
+@pytest.fixture(scope="module")
+def quick_compilation(request):
+    """Adds options under which a tiny model compiles several times faster. The canaries still run.
+
+    It is for tests of studies. Those of arithmetic, and of real models, compile as users do.
+    It lasts to the end of the module, and yields the function that it has replaced.
+    """
+    with compiling_quickly(request.session) as replaced:
+        yield replaced
+
+
+@pytest.fixture
+def quick_compilation_here(request):
+    """The same for one test, in a module whose other tests are of arithmetic."""
+    with compiling_quickly(request.session):
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_compilation_cache(tmp_path_factory):
-    """Tests share their compiled programs, and the processes that they start stay out of the user's own cache."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("shared")))
+    """Tests share their compiled programs, and the processes that they start stay out of the user's own cache.
+
+    All workers use one folder. PRECISION_LAB_TEST_CACHE names one that outlasts the session.
+    """
+    temporary = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        temporary = temporary.parent
+    jax.config.update("jax_compilation_cache_dir", os.environ.get("PRECISION_LAB_TEST_CACHE", f"{temporary}/shared"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     write_entries_whole()
     with pytest.MonkeyPatch.context() as patch:
