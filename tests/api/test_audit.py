@@ -87,6 +87,7 @@ CAUSAL = np.tril(np.ones((6, 8), bool))
         lambda x, keep: 20 * x + jnp.where(keep, 0, -65504.0),
     ],
 )
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_masks_are_no_finding(mask):
     table = pl.audit(lambda x, keep: jax.nn.softmax(mask(x, keep)), X, CAUSAL)
     assert not overflows(table)
@@ -105,6 +106,7 @@ def test_a_finite_mask_that_the_cast_makes_infinite_is_one():
 
 
 @pytest.mark.parametrize(("first_key", "fate"), [(300, "fatal"), (1, "harmless")])
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_an_overflow_downwards_is_followed_through_a_mask(first_key, fate):
     """The first query sees the first key alone, so that score's overflow leaves it nothing to attend to."""
 
@@ -122,6 +124,7 @@ def test_a_destroyed_epsilon_is_no_overflow():
     assert table.note.str.cat().count("1e-08 becomes 0") == table.note.str.cat().count("invalid operation") == 1
 
 
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_a_loop_is_seen_into_and_said_to_be_one():
     def step(h, _):
         with pl.scope("shift"):
@@ -149,6 +152,7 @@ def test_a_linen_model_that_casts_for_itself_is_watched_as_written():
     )
 
 
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_an_nnx_model_gets_its_paths_and_is_left_as_it_was():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
@@ -193,6 +197,7 @@ def test_an_overflow_that_comes_before_saturation_is_not_harmless(x, verdict, ca
     assert (found["verdict"], found["cause"], found["peak"]) == (verdict, cause, x * x)
 
 
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_large_negative_data_is_no_mask_and_the_log_of_a_mask_is_one():
     assert pl.audit(lambda x: x + x / 100, jnp.array([-100.0, -60_000]), logits=False).attrs["verdict"] == "tight"
 

@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 import precision_lab as pl
+from precision_lab.devices.compiler import default_device
+from precision_lab.devices.haste import hasty_options
 
-pytestmark = pytest.mark.many_devices
+pytestmark = [pytest.mark.many_devices, pytest.mark.usefixtures("quick_compilation")]
 
 ROOT = Path(__file__).parents[2]
 
@@ -87,6 +89,8 @@ def pair(tmp_path_factory):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(ROOT)}
     environment |= {"JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("cache")), "COLUMNS": "200"}
     environment |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    quick = hasty_options(default_device())  # as this process compiles, whose results are held against theirs
+    environment |= {"XLA_FLAGS": " ".join(f"--{name}={json.dumps(value)}" for name, value in quick.items())}
 
     def run(*words, folders, signals=(None, None), meeting=by_keys):
         with socket.create_server(("127.0.0.1", 0)) as server:

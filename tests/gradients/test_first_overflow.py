@@ -9,6 +9,8 @@ import precision_lab as pl
 from precision_lab.devices.compiler import jit
 from precision_lab.gradients.backward import Backward, Share
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 X = np.full((2, 2), 100, np.float32)
 KEEP = np.tril(np.ones((2, 2), bool))
 

@@ -56,6 +56,7 @@ def test_predicted_and_realised_figures_are_those_of_a_backward_pass_in_numpy():
 
 
 @pytest.mark.heavy
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_a_layer_under_scan_and_remat_is_counted_once_for_each_iteration():
     def unrolled(w, x):
         return weighted(jnp.tanh(jnp.tanh(x @ w[0]) @ w[1]))
@@ -87,6 +88,7 @@ def test_float64_is_not_rounded_on_its_way_out_of_a_rematerialised_block():
     assert float(cotangent[0, 0]) == 1 / 3
 
 
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_an_nnx_model_is_scoped_by_its_paths_and_its_statistics_are_no_weights():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(6, 6, rngs=rngs), nnx.BatchNorm(6, use_running_average=True, rngs=rngs))

@@ -139,6 +139,7 @@ def new_product():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @pytest.mark.heavy
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_what_stays_in_fp32_is_unverified_until_a_rule_asks_for_that(fn, name):
     scoped, x = pl.scope("odd")(fn), normal(0, 4, 4)
     found = judged(scoped, x, x, regime="bf16")
@@ -160,6 +161,7 @@ def test_a_fault_that_is_seen_stays_a_fault_beside_what_is_not_covered():
 
 
 @pytest.mark.heavy
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_a_gradient_that_stays_in_fp32_comes_with_a_warning():
     with pytest.warns(UserWarning, match="did not run in fp16.*fft"):
         pl.gradient_underflow(lambda w: jnp.fft.fft(w).real.sum(), normal(0, 4), regimes="fp16", loss_scales=1)

@@ -28,6 +28,7 @@ def loss(model, x):
 
 
 @pytest.mark.heavy
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_each_layer_has_a_scope_and_a_norm_its_role():
     params, static = eqx.partition(Net(KEY), eqx.is_array)
     before = dict(vars(eqx.nn.Linear))
@@ -47,6 +48,7 @@ def test_a_rule_reaches_one_layer():
     np.testing.assert_array_equal(pl.autocast(mlp, regime)(X[0]), expected.astype(jnp.float32))
 
 
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_gradients_are_given_by_layer():
     table = pl.gradient_underflow(loss, Net(KEY), X, regimes=[], loss_scales=1, formats="fp16", table="scopes")
     assert set(table.scope[table.kind == "activation"]) == {"mlp.layers.0", "mlp.layers.1"}

@@ -58,6 +58,7 @@ def test_the_backward_pass_reads_constants_as_the_forward_pass_did(name):
 
 @each_wrapper
 @pytest.mark.heavy
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_an_audit_finds_the_same_peak_and_fault(wrap):
     def energy(x, scale):
         with pl.scope("square"):

@@ -62,6 +62,7 @@ def test_updates_pass_through_the_transforms_of_nnx():
     assert_allclose(model.layers[0].mean[...], X.mean(0) / 100, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("quick_compilation_here")
 def test_updates_that_cannot_come_back_are_refused_or_warned_of():
     model = network()
     with pytest.raises(pl.InputError, match=r"Call model.eval\(\) first"):
