@@ -13,8 +13,9 @@ from precision_lab import __version__
 from precision_lab.errors import InputError, plain
 from precision_lab.numerics.formats import FORMATS
 from precision_lab.report import provenance
+from precision_lab.report.colours import one_palette
 from precision_lab.report.differences import cautions, differences
-from precision_lab.report.gallery import ChartsOf, exhibits
+from precision_lab.report.gallery import ChartsOf, Tables, exhibits
 from precision_lab.report.labels import differing
 from precision_lab.report.markup import TEMPLATES, fill
 from precision_lab.report.quoting import asked_to_quote, to_pass_on, withholds_text
@@ -42,8 +43,19 @@ def render(runs: Sequence[Run], charts_of: ChartsOf, left_out: Sequence[str] = (
     `left_out` names the runs that were asked for as well, and could not be opened. `quote` shows the user's own text.
     """
     by_letter = lettered([to_pass_on(run, quote=quote) for run in runs])
-    labels = _labels(by_letter)
     stored = {letter: read_whole(run) for letter, run in by_letter.items()}
+    with one_palette(tables["summary"] for tables, _ in stored.values() if "summary" in tables):
+        return _filled(by_letter, stored, charts_of, left_out)
+
+
+def _filled(
+    by_letter: Mapping[str, Run],
+    stored: Mapping[str, tuple[Tables, list[str]]],
+    charts_of: ChartsOf,
+    left_out: Sequence[str],
+) -> str:
+    """`stored` has each run's sound tables, and the names of its damaged files."""
+    runs, labels = list(by_letter.values()), _labels(by_letter)
     charts = {letter: charts_of(run.manifest["study"]) for letter, run in by_letter.items()}
     return fill(
         TEMPLATES / "page.html",

@@ -4,9 +4,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from precision_lab.report import canvas
+from precision_lab.report.colours import in_one_palette
 from precision_lab.report.gallery import Chart
 
 
+@in_one_palette
 def accumulation_error(summary: pd.DataFrame) -> Figure:
     """Relative error against length for each accumulator, on log axes, from the `summary` of `accumulation`."""
     return error_by_length(summary, "accumulator", "length of the sum")

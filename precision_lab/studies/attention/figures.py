@@ -3,10 +3,12 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
+from precision_lab.report.colours import in_one_palette
 from precision_lab.report.gallery import Chart
 from precision_lab.studies.accumulation.figures import error_by_length
 
 
+@in_one_palette
 def attention_error(summary: pd.DataFrame) -> Figure:
     """Relative error against the context's length for each regime, from the `summary` of `fp8_attention`."""
     return error_by_length(summary, "regime", "tokens in the context")

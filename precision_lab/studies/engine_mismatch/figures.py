@@ -7,12 +7,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from precision_lab.report import canvas
+from precision_lab.report.colours import in_one_palette
 from precision_lab.report.gallery import Chart
 from precision_lab.report.markup import fill
 
 _ERROR = "RMS error in log p (nats)"
 
 
+@in_one_palette
 def error_by_step(by_position: pd.DataFrame) -> Figure:
     figure, panels = canvas.panels(by_position, 3.0)
     for panel in panels:
@@ -21,6 +23,7 @@ def error_by_step(by_position: pd.DataFrame) -> Figure:
     return canvas.finish(figure, panels)
 
 
+@in_one_palette
 def error_by_probability(by_probability: pd.DataFrame) -> Figure:
     lows = np.unique(by_probability.probability)
     figure, panels = canvas.panels(by_probability, 3.0)
@@ -31,6 +34,7 @@ def error_by_probability(by_probability: pd.DataFrame) -> Figure:
     return canvas.finish(figure, panels)
 
 
+@in_one_palette
 def ratio_tails(tokens: pd.DataFrame) -> Figure:
     figure, panels = canvas.panels(tokens, 3.0)
     sizes = np.geomspace(1e-4, 10, 101)

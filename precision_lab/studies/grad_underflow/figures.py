@@ -17,12 +17,13 @@ from precision_lab.analysis.underflow import formats_and_scales, thresholds
 from precision_lab.numerics.formats import Format
 from precision_lab.report import canvas
 from precision_lab.report.canvas import SIZE
-from precision_lab.report.colours import INK, MUTED, colour_of
+from precision_lab.report.colours import INK, MUTED, colour_of, in_one_palette
 from precision_lab.report.gallery import Chart, Tables
 
 _TAIL = 1e-4  # the share of a kind's smallest gradients that may lie off the axis
 
 
+@in_one_palette
 def gradient_histogram(
     histogram: pd.DataFrame, formats: Sequence[Any] = ("fp16", "bf16"), loss_scales: Sequence[float] = (1, 2**16)
 ) -> Figure:

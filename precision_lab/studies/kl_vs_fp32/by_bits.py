@@ -5,10 +5,11 @@ from matplotlib.figure import Figure
 
 from precision_lab.report import canvas
 from precision_lab.report.canvas import KL_LABEL, SIZE
-from precision_lab.report.colours import INK
+from precision_lab.report.colours import INK, in_one_palette
 from precision_lab.report.dots import draw, height, name_rows, regime_dot, with_run_labels
 
 
+@in_one_palette
 def format_ladder(summary: pd.DataFrame) -> Figure:
     """Bits a value beside mean KL, widest format first, from the `summary` of `format_ladder`."""
     columns = ["regime", "kl_mean", "bits_per_value"]

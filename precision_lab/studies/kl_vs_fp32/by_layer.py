@@ -13,7 +13,7 @@ from precision_lab.numerics.formats import BY_NAME, Format, get_format
 from precision_lab.records import listed
 from precision_lab.report import canvas
 from precision_lab.report.canvas import SIZE, without_reference
-from precision_lab.report.colours import INK
+from precision_lab.report.colours import INK, in_one_palette
 from precision_lab.report.numbers import magnitude
 
 _CEILING: dict[str, Any] = {"color": INK, "linewidth": 0.9, "dashes": (4, 3)}
@@ -21,6 +21,7 @@ _ALL_TOKENS: dict[str, Any] = _CEILING | {"marker": "_"}
 _IN_REACH = 1e6  # a ceiling this many times the highest peak would flatten the picture
 
 
+@in_one_palette
 def error_by_layer(layers: pd.DataFrame) -> Figure:
     """The hidden state's mean relative error after each stage, ‖h − h₃₂‖ / ‖h₃₂‖, from `layers`."""
     error = "relative_error_mean"
@@ -35,6 +36,7 @@ def error_by_layer(layers: pd.DataFrame) -> Figure:
     return canvas.finish(figure, panels)
 
 
+@in_one_palette
 def routing_by_layer(routing: pd.DataFrame) -> Figure:
     """The share of tokens whose experts differ from FP32's, and FP32's margins, from a mixture's `routing`."""
     columns = ["regime", "scope", "rerouted_share", "margin_median", "rerouted_margin_median"]
@@ -55,6 +57,7 @@ def routing_by_layer(routing: pd.DataFrame) -> Figure:
     return canvas.finish(figure, panels, Line2D([], [], label="margin of all tokens", **_ALL_TOKENS))
 
 
+@in_one_palette
 def peaks_by_layer(table: pd.DataFrame, formats: Sequence[Any] = ("fp16", "bf16")) -> Figure:
     """The largest magnitude in each layer, against the ceilings of `formats` and of those that the table names.
 

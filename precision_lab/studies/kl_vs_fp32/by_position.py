@@ -9,12 +9,13 @@ from matplotlib.ticker import PercentFormatter
 
 from precision_lab.report import canvas
 from precision_lab.report.canvas import KL_LABEL, SIZE, without_reference
-from precision_lab.report.colours import ALARM
+from precision_lab.report.colours import ALARM, in_one_palette
 
 _POINTS = 160  # of a curve; more would only swell the page
 _SPANS = 64
 
 
+@in_one_palette
 def kl_distribution(positions: pd.DataFrame) -> Figure:
     """The share of positions at or under each KL, from `positions`. A curve with NaN stops short of 100%."""
     table = without_reference(canvas.checked(positions, "positions", ["regime", "kl"]), "kl")
@@ -44,6 +45,7 @@ def kl_distribution(positions: pd.DataFrame) -> Figure:
     return canvas.finish(figure, panels)
 
 
+@in_one_palette
 def kl_by_position(positions: pd.DataFrame) -> Figure:
     """Mean KL along the window, from `positions`, in at most 64 equal spans. One NaN makes its span NaN."""
     table = without_reference(canvas.checked(positions, "positions", ["regime", "position", "kl"]), "kl")

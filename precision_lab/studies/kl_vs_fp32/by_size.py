@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from precision_lab.analysis.ranking import worst
 from precision_lab.report import canvas
 from precision_lab.report.canvas import KL_LABEL, SIZE
-from precision_lab.report.colours import ALARM, INK, colour_of
+from precision_lab.report.colours import ALARM, INK, colour_of, in_one_palette
 from precision_lab.report.dots import Dot, dot_plot, label
 from precision_lab.report.numbers import scientific
 
@@ -18,6 +18,7 @@ _TENSORS_SHOWN = 5  # of each candidate
 _LINE = 0.08  # of text, as a share of a panel's height
 
 
+@in_one_palette
 def kl_by_size(summary: pd.DataFrame) -> Figure:
     """Mean KL, with its 95% interval, against bits per weight, from the `summary` of a run with candidates."""
     columns = ["regime", "kl_mean", "kl_mean_low", "kl_mean_high", "bits_per_weight"]
@@ -53,6 +54,7 @@ def _apart(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.minimum(np.maximum.accumulate(heights - steps), 1 - steps[-1]) + steps
 
 
+@in_one_palette
 def worst_tensors(tensors: pd.DataFrame) -> Figure:
     """For each candidate, the tensors with the largest ‖W − W₀‖ / ‖W₀‖, from `tensors`."""
     table = canvas.checked(tensors, "tensors", ["regime", "scope", "stored_dtype", "relative_error"])

@@ -22,6 +22,11 @@ from precision_lab.studies.kl_vs_fp32.keys import Config
 from precision_lab.studies.kl_vs_fp32.ranking import about_files, about_pairs, ranked
 from precision_lab.studies.scale_faults import about_scales
 
+_ABOUT_SIZES = (
+    "A size is that of the weights as stored, in MB of 10⁶ bytes. A file is larger by its header, which in GGUF holds "
+    "the tokenizer."
+)
+
 
 def with_candidates(outcome: Outcome, inputs: Inputs, config: Config, candidates: Sequence[Opened]) -> Outcome:
     costs = count_weights(inputs.pretrained)
@@ -54,7 +59,7 @@ def with_candidates(outcome: Outcome, inputs: Inputs, config: Config, candidates
         cautions=[*outcome.cautions, *remarks, *faults, *_about_gate(summary, config.fail_on)],
         details=[*about_pairs(pairs), *outcome.details, *_losses(tensors)],
         next_steps=[] if needs_mending else outcome.next_steps,
-        notes=[*outcome.notes, *_about_gguf(candidates)],
+        notes=[*outcome.notes, _ABOUT_SIZES, *_about_gguf(candidates)],
         identity={**outcome.identity, "candidates": {each.name: each.identity() for each in candidates}},
     )
 

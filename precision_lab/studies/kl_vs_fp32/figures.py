@@ -6,11 +6,13 @@ from matplotlib.figure import Figure
 
 from precision_lab.report import canvas
 from precision_lab.report.canvas import KL_LABEL, without_reference
+from precision_lab.report.colours import in_one_palette
 from precision_lab.report.dots import dot_plot, regime_dot, with_run_labels
 from precision_lab.report.gallery import TURNS, Chart, Tables
 from precision_lab.studies.kl_vs_fp32 import by_bits, by_layer, by_position, by_size, passage
 
 
+@in_one_palette
 def kl_by_regime(summary: pd.DataFrame) -> Figure:
     """Mean KL with its 95% interval, from a `summary`. A run's `fp64`, if it has one, is shaded as its noise floor."""
     rows = with_run_labels(canvas.checked(summary, "summary", ["regime", "kl_mean"], marked_by="positions"))

@@ -10,7 +10,7 @@ from matplotlib.patches import Patch, Rectangle
 from precision_lab.errors import InputError
 from precision_lab.report import canvas
 from precision_lab.report.canvas import SIZE, WIDTH
-from precision_lab.report.colours import INK, RULE, colour_of
+from precision_lab.report.colours import INK, RULE, colour_of, in_one_palette
 from precision_lab.studies.kl_vs_fp32 import passage
 
 _LINE = 0.23  # inches
@@ -18,6 +18,7 @@ _CELL = 0.6021 * SIZE / 72  # the advance of DejaVu Sans Mono, in inches
 _COLUMNS = int((WIDTH - 0.3) / _CELL)
 
 
+@in_one_palette
 def shaded_text(positions: pd.DataFrame, length: int = 120) -> Figure:
     """`length` tokens around the worst position, from `positions`, once for each regime.
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from precision_lab.report import canvas
-from precision_lab.report.colours import ALARM, INK, MUTED, RULE, colour_of
+from precision_lab.report.colours import ALARM, INK, MUTED, RULE, colour_of, in_one_palette
 from precision_lab.report.dots import height, label
 from precision_lab.report.gallery import TURNS, Chart
 from precision_lab.studies.train.findings import GAP, signed
@@ -20,6 +20,7 @@ _DOTS = 40  # along a curve, for all regimes together
 _BLOWN_UP = 2  # the loss axis ends at this many times FP32's highest loss
 
 
+@in_one_palette
 def loss_curves(steps: pd.DataFrame) -> Figure:
     """Training loss, its gap to `fp32` on the same seed, the loss scale and skipped steps, from `steps`.
 
