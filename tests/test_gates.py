@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import shlex
 from pathlib import Path
 
 import pandas as pd
@@ -19,7 +18,8 @@ from precision_lab.runs.results import open_run
 from precision_lab.runs.store import MANIFEST, RunFolder
 from precision_lab.runs.verdicts import trips, verdicts_of
 from precision_lab.studies.commands import next_step
-from precision_lab.studies.experiments import get_experiment, parse_overrides
+from precision_lab.studies.experiments import get_experiment
+from tests.printing import job_in
 from tests.stored_runs import new_run
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
@@ -44,12 +44,6 @@ def stored(folder, study="kl_vs_fp32", findings=(), **tables):
     return open_run(made.path)
 
 
-def job_in(finding):
-    given = parse_overrides(shlex.split(finding.code.partition(" run ")[2]))
-    (job,) = get_experiment(given.pop("exp")).jobs(given)
-    return job
-
-
 def test_the_verdicts_come_first_and_the_gate_can_raise(run):
     assert run.verdicts["fp16"] == "safe" and run.verdicts["coarse"] in ("degraded", "broken")
     assert [finding.row for finding in run.findings[:2]] == list(run.verdicts)
@@ -62,6 +56,7 @@ def test_the_next_command_asks_about_the_same_model_text_and_regime(run, tiny):
     job = job_in(run.answer[-1])
     assert (job.config.model, job.config.text, job.config.seq_len) == (str(tiny), "bundled:paragraph", 48)
     assert job.config.kl_budget == 0.01 and pl.get_regime(COARSE) in job.config.regimes_used()
+    assert list(job.regime_files.values()) == [str(run.path / "coarse.regime.yaml")]
 
 
 def test_a_search_that_is_suggested_is_not_verified_on_its_own_text():

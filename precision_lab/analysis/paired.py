@@ -14,7 +14,9 @@ from scipy.special import stdtr, stdtrit
 
 from precision_lab.analysis.intervals import BLOCK, UPPER_QUANTILE
 
-_FEWEST_UNITS = 5  # with fewer, the t distribution's tails hide all but the largest gaps
+_FEWEST_UNITS = 4  # with fewer, the t distribution's tails hide all but the largest gaps
+_STRETCH_COUNT = 5
+STRETCHES = "stretches of the text"  # the units of a short text
 
 
 class Gap(NamedTuple):
@@ -29,10 +31,10 @@ class Gap(NamedTuple):
 def paired_units(documents: np.ndarray, windows: np.ndarray) -> tuple[np.ndarray, str]:
     """A unit for each position, and their name: the largest that there are enough of."""
     for units, name in ((documents, "documents"), (windows, "windows")):
-        if len(np.unique(units)) >= _FEWEST_UNITS:
+        if _effective_count(np.unique(units, return_counts=True)[1]) >= _FEWEST_UNITS:
             return units, name
-    count = min(_FEWEST_UNITS, max(len(windows) // BLOCK, 1))
-    return np.arange(len(windows)) * count // len(windows), "stretches of the text"
+    count = min(_STRETCH_COUNT, max(len(windows) // BLOCK, 1))
+    return np.arange(len(windows)) * count // len(windows), STRETCHES
 
 
 def paired_gap(differences: np.ndarray, units: np.ndarray) -> Gap:
@@ -49,8 +51,9 @@ def paired_gap(differences: np.ndarray, units: np.ndarray) -> Gap:
     error = math.sqrt((count - 1) * without_each.var())
     if not error:
         return Gap(mean, mean, mean, 0.0 if mean else 1.0)
-    margin = float(stdtrit(count - 1, UPPER_QUANTILE)) * error
-    return Gap(mean, mean - margin, mean + margin, float(2 * stdtr(count - 1, -abs(mean) / error)))
+    freedom = max(_effective_count(sizes) - 1, 1)
+    margin = float(stdtrit(freedom, UPPER_QUANTILE)) * error
+    return Gap(mean, mean - margin, mean + margin, float(2 * stdtr(freedom, -abs(mean) / error)))
 
 
 def neighbours(positions: pd.DataFrame) -> pd.DataFrame:
@@ -65,3 +68,8 @@ def neighbours(positions: pd.DataFrame) -> pd.DataFrame:
         pairs.append((name, closer, *gap, gap.low > 0, paired_by, len(np.unique(units))))
     columns = ["regime", "closer", "kl_gap", "kl_gap_low", "kl_gap_high", "p_value", "differs", "paired_by", "units"]
     return pd.DataFrame(pairs, columns=columns).astype({"differs": bool})
+
+
+def _effective_count(sizes: np.ndarray) -> float:
+    """So many units of one length would say as much. Where a few long ones make the mean, that is only a few."""
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())

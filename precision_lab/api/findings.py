@@ -1,7 +1,9 @@
 """What the API's tables say, in sentences."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -10,13 +12,16 @@ from precision_lab.analysis.budgets import KL_BUDGET
 from precision_lab.analysis.ranges import FAULTS
 from precision_lab.analysis.underflow import lost_by_scope
 from precision_lab.analysis.verdicts import by_headroom
-from precision_lab.numerics.presets import AS_WRITTEN, abridge
+from precision_lab.numerics.description import without_training
+from precision_lab.numerics.presets import AS_WRITTEN, RegimeLike, abridge, get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.questions.judge import Judged
 from precision_lab.report.numbers import count_of, magnitude, percent, power, scientific
 from precision_lab.report.tables import Cells, by_column
 from precision_lab.runs.findings import with_code
+from precision_lab.subjects.own_model import Model
 from precision_lab.wording.operations import named_scope, place_of
+from precision_lab.yaml_files import names_yaml_file
 
 _FP32_NOISE = 2e-6
 _FATES = {"to_zero": "to zero", "subnormal": "subnormal", "overflow": "overflow"}
@@ -49,24 +54,53 @@ def about_fp32_gap(summary: pd.DataFrame) -> list[str]:
     return [with_code(f"{sentence} {advice}", "pl.parity(reference, model, *inputs)")]
 
 
-def after_compare(rows: Sequence[Judged], options: Mapping[str, Any]) -> list[str]:
+@dataclass(frozen=True)
+class NextCall:
+    """What a suggested call must repeat of the one that was made."""
+
+    model: Model
+    specs: Sequence[RegimeLike]  # the regimes, as they were given
+    options: Mapping[str, Any]
+    has_reference: bool
+
+    def to(self, function: str, key: str, regime: Regime) -> str:
+        """Without the options, it would judge by another measure."""
+        words = ["step, params, opt_state, *batch" if self.model.step else "model, *inputs"]
+        words.append(f"{key}={self._spelt(regime)}")
+        defaults = {"kl_budget": KL_BUDGET, "logits": None}
+        words += [f"{name}={self.options[name]!r}" for name in defaults if self.options[name] != defaults[name]]
+        if self.has_reference:
+            words.append("reference=reference")
+        return f"pl.{function}({', '.join(words)})"
+
+    def _spelt(self, regime: Regime) -> str:
+        """As Python code: its file or its name, if it has one."""
+        for spec in self.specs:
+            if isinstance(spec, str | os.PathLike) and names_yaml_file(str(spec)) and get_regime(spec) == regime:
+                return json.dumps(str(spec), ensure_ascii=False)
+        short = AS_WRITTEN if regime.name == AS_WRITTEN else abridge(regime)
+        if isinstance(short, str):
+            return json.dumps(short)
+        return repr(short if self.model.step else without_training(short))
+
+
+def after_compare(rows: Sequence[Judged], call: NextCall) -> list[str]:
     if not (faulty := next((row.regime for row in rows if row.verdict.is_over_budget), None)):
         return []
-    call = f"pl.audit(model, *inputs, regime={spelt(faulty)}{_carried(options)})"
-    return [with_code("Next, find the operation at fault:", call)]
+    return [with_code("Next, find the operation at fault:", call.to("audit", "regime", faulty))]
 
 
-def after_audit(regime: Regime, options: Mapping[str, Any], *, is_pytorch: bool) -> str:
-    search = f"fix = pl.find_policy(model, *inputs, base={spelt(regime)}{_carried(options)})"
-    if regime.as_written and is_pytorch:
+def after_audit(regime: Regime, call: NextCall) -> str:
+    search = f"fix = {call.to('find_policy', 'base', regime)}"
+    if regime.as_written and call.model.bridged:
         return with_code("Next, find the lines to compute in FP32:", search)
-    return with_code(
-        "Next, find the cheapest fix and apply it:", f"{search}\nfixed = {applying(is_pytorch=is_pytorch)}"
-    )
+    return with_code("Next, find the cheapest fix and apply it:", f"{search}\nfixed = {applying(call.model)}")
 
 
-def applying(*, is_pytorch: bool) -> str:
-    return "pl.apply_to_torch(model, fix, *inputs)" if is_pytorch else "pl.autocast(model, fix)"
+def applying(model: Model) -> str:
+    if model.step:
+        return "pl.jit(pl.autocast(step, fix))"
+    return "pl.apply_to_torch(model, fix, *inputs)" if model.bridged else "pl.autocast(model, fix)"
 
 
 def about_formats(table: pd.DataFrame, regime: Regime) -> list[str]:
@@ -130,16 +164,3 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
 def _totals(table: pd.DataFrame) -> pd.DataFrame:
     counts = table.assign(**{fate: (table.nonzero * table[f"{fate}_fraction"]).fillna(0).round() for fate in _FATES})
     return counts.groupby(["format", "loss_scale", "in_force"], sort=False)[["nonzero", *_FATES]].sum()
-
-
-def _carried(options: Mapping[str, Any]) -> str:
-    """Without them, the next call would judge by another measure."""
-    defaults = {"kl_budget": KL_BUDGET, "logits": None}
-    return "".join(f", {key}={options[key]!r}" for key, default in defaults.items() if options[key] != default)
-
-
-def spelt(regime: Regime) -> str:
-    """As Python code."""
-    if regime.name == AS_WRITTEN:
-        return json.dumps(AS_WRITTEN)
-    return json.dumps(spec) if isinstance(spec := abridge(regime), str) else repr(spec)

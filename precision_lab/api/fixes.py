@@ -11,12 +11,14 @@ from precision_lab.api.arguments import agreement, for_the_model, held_out_argum
 from precision_lab.api.findings import applying
 from precision_lab.api.table import Study, Table
 from precision_lab.errors import InputError, Reason, warn
+from precision_lab.numerics.description import without_training
 from precision_lab.numerics.formats import BF16, FP16, FP32, get_format
 from precision_lab.numerics.presets import RegimeLike, abridge, regime_for_function
 from precision_lab.numerics.regime import Regime
 from precision_lab.questions.fixes import Fix, find_fix
 from precision_lab.questions.judge import Judged
 from precision_lab.questions.step_fixes import find_step_fix, mendable_base
+from precision_lab.report.watching import logged
 from precision_lab.runs.findings import with_code
 from precision_lab.studies.base import Outcome
 from precision_lab.subjects.own_code import OwnCode
@@ -127,16 +129,16 @@ def find_policy(
         unseen.sound_under(resolved)  # so that a fault in those arguments shows before the search
         check = unseen.compare
     subject = own_code.sound_under(resolved)
-    if isinstance(subject, StepSubject):
-        fix = find_step_fix(subject, resolved, to, check)
-    else:
-        fix = find_fix(subject, resolved, to, check)
+    with logged("pl.find_policy"):
+        if isinstance(subject, StepSubject):
+            fix = find_step_fix(subject, resolved, to, check)
+        else:
+            fix = find_fix(subject, resolved, to, check)
 
-    is_pytorch = bool(model.bridged)
-    cautions = [*subject.truth.about_fp32(), *_cautions(fix, kl_budget, is_pytorch=is_pytorch)]
+    cautions = [*subject.truth.about_fp32(), *_cautions(fix, kl_budget, model)]
     warn(cautions)
-    can_be_applied = not is_pytorch or _suits_pytorch(fix.regime)
-    code = _code(fix, is_pytorch=is_pytorch) if can_be_applied else ""
+    can_be_applied = not model.bridged or _suits_pytorch(fix.regime)
+    code = _code(fix, model) if can_be_applied else ""
     summary = wording.summary_of(fix, "worst_error")
     outcome = Outcome(
         tables={"summary": summary, "tight": fix.tight},
@@ -161,7 +163,7 @@ def _answer(fix: Fix, budget: float) -> str:
     return in_words(sentences)
 
 
-def _cautions(fix: Fix, budget: float, *, is_pytorch: bool) -> list[Reason | str]:
+def _cautions(fix: Fix, budget: float, model: Model) -> list[Reason | str]:
     """What the caller must know of a fix, beside its rules."""
     assert fix.examined
     verdict, unseen = fix.examined.verdict, fix.fixed.held_out
@@ -169,7 +171,7 @@ def _cautions(fix: Fix, budget: float, *, is_pytorch: bool) -> list[Reason | str
     if verdict.is_over_budget:
         cautions.append(f"No promotion meets the budget of {budget:g}. {_worst_statement(fix.examined)} at best.")
     elif fix.must_be_applied:
-        how = applying(is_pytorch=is_pytorch)
+        how = applying(model)
         cautions.append(f"The fix needs no rule, but it has to be run with {how}: merely cast, the code fails.")
     elif fix.regime.as_written and fix.regime.widened_lines:
         cautions.append(f"The fix computes these lines in FP32: {', '.join(fix.regime.widened_lines)}.")
@@ -203,17 +205,19 @@ def _suits_pytorch(regime: Regime) -> bool:
     return True
 
 
-def _code(fix: Fix, *, is_pytorch: bool) -> str:
+def _code(fix: Fix, model: Model) -> str:
     """Where the base is a preset, it spells out only what the fix changes."""
     fields, base = fix.regime.to_dict(), fix.base.regime
     if isinstance(preset := abridge(base), str):
         inherited = base.to_dict()
         fields = {"base": preset} | {key: value for key, value in fields.items() if value != inherited.get(key)}
+    if not model.step:
+        fields = without_training(fields)
     lines = [
         "import precision_lab as pl",
         "fix = pl.get_regime({",
         *(f"    {key!r}: {value!r}," for key, value in fields.items()),
         "})",
-        f"fixed = {applying(is_pytorch=is_pytorch)}",
+        f"fixed = {applying(model)}",
     ]
     return "\n".join(lines)

@@ -16,6 +16,7 @@ from precision_lab.numerics.formats import BF16, FP16
 from precision_lab.numerics.presets import RegimeLike, regime_for_function, told_apart
 from precision_lab.questions.underflow import TABLES, underflow
 from precision_lab.records import comma_listed
+from precision_lab.report.watching import logged
 from precision_lab.studies.base import Outcome
 from precision_lab.subjects.own_loss import OwnLoss
 from precision_lab.subjects.own_model import Model
@@ -72,7 +73,8 @@ def gradient_underflow(
         warn(survey.about_uncovered())
         survey.check_rules()
     subject = Loss(own_loss.step, own_loss.passes)
-    tables = underflow(subject, formats=predicted, regimes=resolved, scales=scales, max_lost=max_lost).tables
+    with logged("pl.gradient_underflow"):
+        tables = underflow(subject, formats=predicted, regimes=resolved, scales=scales, max_lost=max_lost).tables
     outcome = Outcome(
         tables=tables,
         display=wording.display(tables["summary"]),

@@ -16,6 +16,7 @@ from precision_lab.questions.parity import saved, traced
 from precision_lab.records import validate_choice
 from precision_lab.report.numbers import scientific
 from precision_lab.report.tables import by_column
+from precision_lab.report.watching import logged
 from precision_lab.runs.findings import with_code
 from precision_lab.studies.base import Outcome
 from precision_lab.subjects.implementations import Implementation, saved_tensors
@@ -72,14 +73,16 @@ def parity(
         raise InputError("Give the inputs too, as in parity(reference, candidate, tokens).")
     if callable(candidate):
         sides = (Implementation.of(fn, inputs, for_the_model(kwargs)) for fn in (reference, candidate))
-        answer = _of_traced(traced.parity(next(sides), next(sides), resolved), resolved)
+        with logged("pl.parity"):
+            answer = _of_traced(traced.parity(next(sides), next(sides), resolved), resolved)
     elif not isinstance(candidate, Mapping | str | os.PathLike):
         raise InputError('Give saved tensors in a mapping or a file, as in {"logits": logits}.')
     elif not resolved:
         raise InputError('Say what the saved tensors were meant to run in, as in regime="bf16" or regime="fp32".')
     else:
         tensors = saved_tensors(candidate)
-        found = saved.saved_parity(Implementation.of(reference, inputs, for_the_model(kwargs)), tensors, resolved)
+        with logged("pl.parity"):
+            found = saved.saved_parity(Implementation.of(reference, inputs, for_the_model(kwargs)), tensors, resolved)
         answer = _of_saved(found, resolved)
 
     values = pd.DataFrame(answer.rows, columns=_COLUMNS).astype({"iteration": "Int64"})

@@ -15,6 +15,7 @@ from precision_lab.questions import audit as auditing
 from precision_lab.questions import compare as comparing
 from precision_lab.questions.judge import Judged
 from precision_lab.records import comma_listed, validate_choice
+from precision_lab.report.watching import logged
 from precision_lab.runs.verdicts import AuditGate, trips, verdicts_of
 from precision_lab.studies.base import Outcome
 from precision_lab.subjects.long_sums import long_sums_among
@@ -60,17 +61,20 @@ def compare(
     2   fp16          1
     """
     gate, limits = _gate(fail_on), Limits(kl_budget, headroom)
-    resolved = told_apart([get_regime("fp32"), *map(regime_for_function, comma_listed(regimes))])
+    specs = comma_listed(regimes)
+    resolved = told_apart([get_regime("fp32"), *map(regime_for_function, specs)])
     model = Model.of(fn, args, for_the_model(kwargs))
-    rows = comparing.compare(OwnCode(model, limits, reference, logits), resolved).rows
+    with logged("pl.compare"):
+        rows = comparing.compare(OwnCode(model, limits, reference, logits), resolved).rows
     warn(doubt for row in rows for doubt in row.verdict.doubts)
     summary = pd.DataFrame(map(_compared, rows))
     verdicts, options = verdicts_of({"summary": summary}), {"kl_budget": kl_budget, "logits": logits}
+    call = findings.NextCall(model, specs, options, has_reference=reference is not None)
     outcome = Outcome(
         tables={"summary": summary},
         display=findings.display(summary),
         answer=[*(about_verdict(row, kl_budget) for row in rows if row.regime.name in verdicts), *about_fusion(rows)],
-        next_steps=[*findings.about_fp32_gap(summary), *findings.after_compare(rows[1:], options)],
+        next_steps=[*findings.about_fp32_gap(summary), *findings.after_compare(rows[1:], call)],
         identity=identity(fn),
         gate_tripped=trips(verdicts, gate),
         trains=bool(model.step),
@@ -130,17 +134,18 @@ def audit(
     """
     resolved, gate, limits = regime_for_function(regime), _gate(fail_on), Limits(kl_budget, headroom)
     model = Model.of(fn, args, for_the_model(kwargs))
-    (found,) = auditing.audit(OwnCode(model, limits, reference, logits).sound_under(resolved), [resolved])
+    with logged("pl.audit"):
+        (found,) = auditing.audit(OwnCode(model, limits, reference, logits).sound_under(resolved), [resolved])
     verdict, fusion = found.verdict.name, about_fusion([found])
     row = {"regime": resolved.name, **audit_columns(found), **found.measurement.figures}
     row["reason"] = in_words([*found.verdict.reasons, *fusion])
     summary, options = pd.DataFrame([row]), {"kl_budget": kl_budget, "headroom": headroom, "logits": logits}
-    next_step = findings.after_audit(resolved, options, is_pytorch=bool(model.bridged))
+    call = findings.NextCall(model, [regime], options, has_reference=reference is not None)
     outcome = Outcome(
         tables={"summary": summary, "operations": as_stored(found.operations).assign(verdict=verdict)},
         display=findings.display(summary),
         answer=[about_verdict(found, kl_budget), *about_cause(found), *fusion],
-        next_steps=[next_step] if found.has_a_fix else [],
+        next_steps=[findings.after_audit(resolved, call)] if found.has_a_fix else [],
         identity=identity(fn),
         gate_tripped=trips({resolved.name: verdict}, gate),
         trains=bool(model.step),

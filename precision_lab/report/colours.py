@@ -21,7 +21,7 @@ _FIXED = {
     "fp32": "#3b4149",
     "fp64": "#98a1ac",
     "tf32": "#8a6d3b",
-    "tpu_default": "#5b7f95",
+    "tpu_default": "#66bb88",
     "tpu_high": "#2f4f5f",
     "device_default": "#b89a7a",
     "bf16": "#1f6fc5",

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import markupsafe
+import numpy as np
 import pandas as pd
 
 from precision_lab import __version__
@@ -22,7 +23,7 @@ from precision_lab.report.quoting import asked_to_quote, to_pass_on, withholds_t
 from precision_lab.report.tables import Headline, headlines, listing
 from precision_lab.runs.findings import Finding, Kind
 from precision_lab.runs.results import Run, read_whole
-from precision_lab.runs.verdicts import SEVERITY, verdicts_of
+from precision_lab.runs.verdicts import FAR_OFF, SEVERITY, verdicts_of
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +67,7 @@ def _filled(
         several=len(runs) > 1,
         labels=labels,
         facts={letter: _facts(run.manifest) for letter, run in by_letter.items()},
-        verdicts={letter: verdicts_of(tables) for letter, (tables, _) in stored.items()},
-        severity=SEVERITY,
+        verdicts={letter: _badges(tables) for letter, (tables, _) in stored.items()},
         findings={letter: _sections(run) for letter, run in by_letter.items()},
         left_out=left_out,
         withheld=[letter for letter, run in by_letter.items() if withholds_text(run)],
@@ -98,6 +98,20 @@ def render_or_excuse(run: Run, charts_of: ChartsOf) -> str:
         findings = to_pass_on(run, quote=quote).findings
         lines = "".join(f"<p>{html.escape(plain(line))}</p>" for line in [*findings, excuse])
         return f'<!doctype html><meta charset="utf-8">{SIGNATURE}<title>precision_lab</title>{lines}\n'
+
+
+def _badges(tables: Tables) -> list[tuple[str, str, int]]:
+    """Each row's name, its verdict in words, and the rank of that. A finite KL does not look like a NaN."""
+    summary = tables.get("summary", pd.DataFrame())
+    finite = (
+        set(summary.regime[np.isfinite(summary.kl_mean)]) if {"regime", "kl_mean", "positions"} <= set(summary) else ()
+    )
+    return [
+        (name, FAR_OFF, SEVERITY["degraded"])
+        if verdict == "broken" and name in finite
+        else (name, verdict, SEVERITY[verdict])
+        for name, verdict in verdicts_of(tables).items()
+    ]
 
 
 def _sections(run: Run) -> dict[str, list[Finding]]:

@@ -16,6 +16,7 @@ _RANKS = (
 )
 SEVERITY = {verdict: rank for rank, verdicts in enumerate(_RANKS) for verdict in verdicts}
 OVER_BUDGET = ("degraded", "broken")
+FAR_OFF = "finite but far off"  # in words, a row that is `broken` by its KL alone, and has no NaN
 AuditGate = Literal["tight", "degraded", "broken"]
 GATE_TRIPPED = "The fail_on gate tripped."
 

@@ -8,6 +8,7 @@ from precision_lab.errors import Reason
 from precision_lab.numerics.regime import Regime
 from precision_lab.questions.judge import Judged
 from precision_lab.runs.findings import Finding
+from precision_lab.runs.verdicts import FAR_OFF
 
 
 def in_words(reasons: Iterable[Reason | str]) -> str:
@@ -25,7 +26,7 @@ def state_of(row: Judged) -> str:
     witness = row.measurement.witness
     distance = (witness if witness and row.verdict.by_witness else row.measurement).distance
     is_finite_kl = distance.metric is Metric.KL and "kl_mean" in distance.figures and math.isfinite(distance.error)
-    return "finite but far off" if row.verdict.name == "broken" and is_finite_kl else row.verdict.name
+    return FAR_OFF if row.verdict.name == "broken" and is_finite_kl else row.verdict.name
 
 
 def about_verdict(row: Judged, budget: float) -> Finding:

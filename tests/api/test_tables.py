@@ -164,3 +164,10 @@ def test_has_aux_leaves_the_figures_as_they_are():
     pd.testing.assert_frame_equal(pl.gradient_underflow(with_extras, LOUD, LOUD, regimes="fp16", has_aux=True), plain)
     with pytest.raises(pl.InputError, match="must return a pair"):
         pl.gradient_underflow(loss, LOUD, LOUD, has_aux=True)
+
+
+def test_regimes_may_stand_between_commas_and_the_next_call_names_a_file(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("base: fp16")
+    table = pl.compare(rms_norm, LOUD, regimes=f"bf16, {file}")
+    assert table.regime.tolist() == ["fp32", "bf16", "mine"]
+    assert table.findings[-1].code == f'pl.audit(model, *inputs, regime="{file}")'

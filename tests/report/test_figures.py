@@ -217,6 +217,14 @@ def test_a_wrong_table_gets_a_short_message(draw, message, samples):
         draw(samples.kl())
 
 
+@pytest.mark.parametrize("count", [5, 60])
+def test_no_two_rows_share_a_colour(count):
+    names = [*(f"file{number}.gguf" for number in range(count)), "bf16"]
+    (axes,) = figures.kl_by_regime(pd.DataFrame({"regime": names, "kl_mean": 0.1})).axes
+    colours = [line.get_color() for line in axes.lines if line.get_marker() == "o"]
+    assert len(set(colours)) == len(names) and colours[-1] == figures.colour_of("bf16")
+
+
 def test_every_preset_has_a_colour_of_its_own():
     assert len(set(map(figures.colour_of, presets()))) == len(presets())
 

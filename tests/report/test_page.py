@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import signal
 from html.parser import HTMLParser
 
@@ -14,6 +15,7 @@ from precision_lab.report import page as page_module
 from precision_lab.report.colours import colour_of
 from precision_lab.report.differences import differences
 from precision_lab.report.tables import headlines
+from precision_lab.runs.findings import Finding
 from precision_lab.studies.base import Outcome
 from precision_lab.studies.experiments import charts_of, get_experiment
 from precision_lab.studies.kl_vs_fp32 import run as kl_vs_fp32
@@ -143,6 +145,17 @@ def test_the_ladder_takes_the_place_of_kl_by_regime_and_says_what_is_emulated(sa
     assert page.figures == ["The format ladder"]
     assert page.under("em") == ["native", "emulated"] and "Emulated nvfp4" in page.text
     assert page.source.count(colour_of("nvfp4")) >= 4  # its bar, its dot, its column and its definition
+
+
+def test_the_first_figure_comes_before_the_details_and_a_row_has_one_colour_throughout(samples):
+    names = [f"q{number}.gguf" for number in range(9)]
+    summary = pd.DataFrame({"regime": names, "kl_mean": 0.5, "positions": 64, "verdict": "broken"})
+    summary.loc[0, "kl_mean"] = float("nan")
+    source = render([samples.store({"summary": summary}, findings=[Finding(f"On {name}", row=name) for name in names])])
+    assert source.index("On q0") < source.index("<svg") < source.index("On q8")
+    colours = re.findall(r'background:(#\w+)"></i>On ', source)
+    assert len(set(colours)) == len(names) and all(f"stroke: {colour}" in source for colour in colours[1:])
+    assert Page(source).under("strong") == ["broken", *["finite but far off"] * 8]
 
 
 def test_a_run_records_which_regimes_were_emulated(study):

@@ -15,6 +15,7 @@ from precision_lab.report import page as page_module
 from precision_lab.report.quoting import TEXT_COLUMNS, to_pass_on, withholds_text
 from precision_lab.runs.findings import Finding
 from precision_lab.studies.experiments import charts_of, get_experiment, list_studies
+from tests.printing import check_printed_form
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -79,6 +80,7 @@ def test_a_study_quotes_only_when_it_is_asked(study, tiny, massive, cli, tmp_pat
     status, printed = cli("run", "exp=keys.yaml", "--json")
     assert status == 0, printed
     (run,) = pl.load_results("results")
+    check_printed_form(run)
     page = (run.path / "report.html").read_text("utf-8")
     assert not any(map(quotes, [printed, page, *forms(cli, tmp_path, run.path)]))
     assert (HOW in page) == quotes(forms(cli, tmp_path, run.path, "quote=true")[0]) == (study in QUOTING)

@@ -58,6 +58,13 @@ def test_a_run_of_format_2_opens_whole(cli):
     assert (run.kind, cli("report", run.path, "--markdown")[0]) == ("kl_vs_fp32 with view=positions", 0)
 
 
+def test_the_findings_of_format_2_keep_their_text_and_get_their_kinds():
+    run = open_run(FORMAT_2 / "finished")
+    assert run.findings == json.loads((run.path / "manifest.json").read_text())["findings"]
+    assert [finding.kind for finding in run.findings] == ["caution", "next", "note", "note", "note"]
+    assert run.findings[0].row == "bf16" and run.findings[1].code.startswith("python -m precision_lab run")
+
+
 @pytest.mark.heavy
 def test_every_published_run_makes_a_page(cli, monkeypatch):
     monkeypatch.setattr("precision_lab.report.svg.as_svg", lambda draw, name: "<svg></svg>")

@@ -17,6 +17,7 @@ from precision_lab.studies.experiments import get_experiment
 from precision_lab.studies.inputs import open_inputs
 from precision_lab.studies.keys import CandidateKeys, TextSpec
 from tests.conftest import FIXTURES
+from tests.printing import check_printed_form
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
@@ -66,6 +67,29 @@ def test_the_original_as_a_candidate_equals_its_regime(run):
     assert summary.kl_mean["itself"] == summary.kl_mean["bf16"] > 0
     assert layers.relative_error_mean["itself"].tolist() == layers.relative_error_mean["bf16"].tolist()
     assert "itself holds the original's weights exactly." in run.findings
+
+
+def test_the_printed_table_is_sorted_and_has_the_files_sizes(run, halved):
+    check_printed_form(run)
+    stored = sum(tensor.nbytes for tensor in load_file(halved / "model.safetensors").values())
+    assert run.summary.set_index("regime").bytes["halved"] == stored
+    assert run.brief.index.tolist() == ["bf16", "itself", "halved"]
+    assert run.brief.MB["halved"] == f"{stored / 1e6:.3g}"
+    assert run.brief["worse than above"].tolist()[:2] == ["-", "not shown"]
+    assert run.table("neighbours").closer.tolist() == ["bf16", "itself"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "regimes"),
+    [
+        ({}, ["fp32", "bf16", "fp16"]),
+        ({"candidates": "a.gguf,b.gguf"}, ["fp32"]),
+        ({"candidates": ["a.gguf"], "regimes": "bf16,fp16"}, ["fp32", "bf16", "fp16"]),
+    ],
+)
+def test_candidates_bring_no_regime_but_fp32(keys, regimes):
+    (job,) = get_experiment("kl_vs_fp32").jobs(keys)
+    assert [regime.name for regime in job.config.regimes] == regimes
 
 
 def test_each_tensor_has_its_error_and_its_bits(run, tiny, halved):

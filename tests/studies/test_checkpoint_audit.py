@@ -15,6 +15,7 @@ import precision_lab as pl
 from precision_lab.analysis.weights import COUNTS, count_casts
 from precision_lab.models.inventory import cached_values_per_token
 from precision_lab.numerics.formats import get_format
+from tests.printing import check_printed_form
 
 EVERY_16_BITS = np.arange(2**16, dtype=np.uint16)
 
@@ -67,6 +68,7 @@ def test_a_file_of_any_architecture(audit, tmp_path):
     assert run.summary.kv_bytes_per_token.isna().all()
     assert run.table("headers").dtype.tolist() == ["F8_E4M3", "F32", "F64", "F32", "F16", "I64"]
     assert "h.0.attn.bias reaches 100,000, and the ceiling is 65,504" in " ".join(run.findings)
+    check_printed_form(run)
     assert pl.run(run.path / "config.yaml").summary.equals(run.summary)
 
 

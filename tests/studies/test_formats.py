@@ -11,6 +11,7 @@ from precision_lab.models.loader import open_checkpoint
 from precision_lab.streaming.plan import Plan
 from precision_lab.streaming.programs import Programs
 from precision_lab.streaming.regime_sources import compare_regimes
+from tests.printing import check_printed_form
 from tests.slow_tensor_cores import slow_dot
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 def test_the_published_fp16_roundings(tmp_path):
     run = pl.run("formats", out=tmp_path)
+    check_printed_form(run)
     rows = run.table("values").query("format == 'fp16'").set_index("value")
     assert rows.hex[[0.1, 1e-5, 6e-8]].tolist() == ["0x2E66", "0x00A8", "0x0001"]
     assert rows.rounded[[65519, 65520, 2049, 2e-8]].tolist() == [65504, np.inf, 2048, 0]
@@ -27,7 +29,8 @@ def test_the_published_fp16_roundings(tmp_path):
 
 def test_the_published_dot_product(tmp_path):
     keys = {"lengths": 4096, "trials": 8, "accumulators": ["fp32", "fp16", "v100"], "accumulate_every": 1}
-    summary = pl.run("accumulation", out=tmp_path, **keys).summary.set_index("accumulator")
+    check_printed_form(run := pl.run("accumulation", out=tmp_path, **keys))
+    summary = run.summary.set_index("accumulator")
     assert summary.first_dot["fp16 every 1"] == -25.203125
     assert summary.first_dot["fp32"] == pytest.approx(-25.41009, abs=1e-4)
     pair = [np.random.default_rng(seed).standard_normal(4096).astype(np.float16) for seed in (0, 1)]

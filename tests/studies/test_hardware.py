@@ -9,6 +9,7 @@ import pytest
 import precision_lab as pl
 from precision_lab.numerics.presets import fused_twin
 from precision_lab.studies.experiments import get_experiment
+from tests.printing import check_printed_form
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -115,6 +116,7 @@ def test_so_are_those_that_the_function_casts_itself():
 @pytest.mark.heavy
 def test_promotion_saves_fp8_attention_on_a_long_context(tmp_path):
     run = pl.run("fp8_attention", lengths=[256, 32_768], queries=2, head_size=8, out=tmp_path)
+    check_printed_form(run)
     errors = run.summary.set_index(["regime", "length"]).relative_error
     assert errors["fp32"].max() < 1e-5
     assert errors["h100", 32_768] > 0.1 > 0.02 > errors["h100", 256]

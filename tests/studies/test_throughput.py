@@ -10,6 +10,7 @@ from precision_lab.devices.compiler import get_backend
 from precision_lab.profiling.timing import Stopwatch, Timing, Workload, time_workload
 from precision_lab.studies.throughput.findings import display, findings
 from precision_lab.studies.throughput.run import summarise
+from tests.printing import check_printed_form
 
 
 class Machine:
@@ -66,7 +67,9 @@ def test_a_rule_that_training_takes_is_timed_and_one_that_matches_nothing_is_ref
     def timed(*rules):
         keys = {"width": 32, "layers": 1, "vocabulary": 64, "batch_size": 1, "seq_len": 4, "matmul_size": 32}
         regimes = [{"name": "mine", "base": "bf16", "rules": rules}]
-        return pl.run("throughput", **keys, regimes=regimes, min_seconds=0, repeats=2, out=tmp_path).summary
+        run = pl.run("throughput", **keys, regimes=regimes, min_seconds=0, repeats=2, out=tmp_path)
+        check_printed_form(run)
+        return run.summary
 
     assert timed({"role": "loss", "format": "fp32"}, {"role": "head", "recipe": "fp8"}).emulated.tolist() == [0, 1]
     with pytest.raises(pl.InputError, match="nowhere"):

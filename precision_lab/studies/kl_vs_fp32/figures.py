@@ -67,17 +67,15 @@ DETAILS = [
         f"These are the values between layers. Those inside one can be far larger: activation_audit sees them. {TURNS}",
     ),
 ]  # fmt: skip
-OF_CANDIDATES = [
-    Chart(
-        by_size.kl_by_size, "summary", "regime kl_mean bits_per_weight", "KL against size",
-        "Lower and further left is better. Bits are over all weights, embeddings and scales included.",
-    ),
-    Chart(
-        by_size.worst_tensors, "tensors", "regime scope relative_error", "The tensors that lost most",
-        "‖W − W₀‖ / ‖W₀‖. A method that moves scale between tensors, as AWQ does, shows here though it loses little.",
-    ),
-]  # fmt: skip
+BY_SIZE = Chart(
+    by_size.kl_by_size, "summary", "regime kl_mean bits_per_weight", "KL against size",
+    "Lower and further left is better. Bits are over all weights, embeddings and scales included.",
+)  # fmt: skip
+BY_TENSOR = Chart(
+    by_size.worst_tensors, "tensors", "regime scope relative_error", "The tensors that lost most",
+    "‖W − W₀‖ / ‖W₀‖. A method that moves scale between tensors, as AWQ does, shows here though it loses little.",
+)  # fmt: skip
 LADDER = replace(
     MEANS, draw=by_bits.format_ladder, columns="regime kl_mean bits_per_value", title="The format ladder", unless=None
 )
-CHARTS = [LADDER, MEANS, *OF_CANDIDATES, *DETAILS]
+CHARTS = [LADDER, BY_SIZE, MEANS, BY_TENSOR, *DETAILS]

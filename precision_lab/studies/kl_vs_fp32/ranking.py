@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from precision_lab.analysis.paired import STRETCHES
 from precision_lab.report.numbers import count_of, megabytes, scientific
 from precision_lab.report.tables import by_row
 from precision_lab.runs.findings import Finding
@@ -74,8 +75,9 @@ def _about_test(pairs: pd.DataFrame) -> list[str]:
     if (units := pairs.units.iloc[0]) < 2:
         return ["The text is too short for a paired test of their order."]
     test = f"A paired test over {units:,} {pairs.paired_by.iloc[0]}"
+    doubt = " Other text may rank them otherwise." if pairs.paired_by.iloc[0] == STRETCHES else ""
     if pairs.differs.all():
-        return [f"{test} tells each row from the next."]
+        return [f"{test} tells each row from the next.{doubt}"]
     first, *others = pairs[~pairs.differs].itertuples()
     more = f", nor {count_of(len(others), 'more pair')}" if others else ""
-    return [f"{test} does not tell {first.regime} from {first.closer}{more}."]
+    return [f"{test} does not tell {first.regime} from {first.closer}{more}.{doubt}"]
