@@ -25,7 +25,7 @@ class Audit(Judged):
 
     @property
     def has_a_fix(self) -> bool:
-        """No rule mends a formula, gives a constant back the digits that it lost before tracing, or stores weights."""
+        """No rule mends a formula, gives a constant back the digits that it lost before tracing, or stores a state."""
         lost_for_good = self.cause.kind == NARROWED and not self.verdict.by_witness
         is_beyond_rules = self.cause.kind == LOGIC or lost_for_good or self.cause.is_beyond_rules
         return self.verdict.is_over_budget and not is_beyond_rules

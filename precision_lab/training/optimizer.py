@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from precision_lab.gradients.backward import Params
-from precision_lab.numerics.dtypes import at_least_float32
+from precision_lab.numerics.dtypes import at_least_float32, cast, is_narrow_float
 from precision_lab.numerics.extremes import reduce_jointly
+from precision_lab.numerics.formats import FP32
 from precision_lab.numerics.loss_scale import select_tree
-from precision_lab.numerics.policy import in_dtypes_of
+from precision_lab.numerics.policy import cast_floats, in_dtypes_of
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.sites import OPTIMIZER, Site
 from precision_lab.training.nesting import Nesting
@@ -68,11 +69,16 @@ class FromOptax:
         def loss_at(tree: Any, loss_scale: Any = None) -> jax.Array:  # a line search hands on all that it is given
             return signal.loss_at(self._flat(tree))
 
-        gradients = self.nested(signal.gradients)
+        gradients, moments = self.nested(signal.gradients), self._as_it_keeps_them(moments, params)
         extras = {"value": signal.loss, "grad": gradients, "value_fn": loss_at, "loss_scale": signal.loss_scale}
         transformation = optax.with_extra_args_support(self.make(signal.rate))
         updates, advanced = transformation.update(gradients, moments, self.nested(params), **extras)
         return select_tree(signal.is_finite, advanced, moments), lambda rate: self._flat(updates)
+
+    def _as_it_keeps_them(self, moments: Any, params: Params) -> Any:
+        """A walk hands its state over in FP32, but `MultiSteps` takes none but its own `accumulator_dtype`."""
+        chosen = jax.eval_shape(lambda params: self.init(cast_floats(params, FP32.dtype)), params)
+        return jax.tree.map(lambda like, x: cast(x, like.dtype) if is_narrow_float(like) else x, chosen, moments)
 
     def _flat(self, tree: Any) -> Params:
         return self.nesting.flat(tree) if self.nesting else tree

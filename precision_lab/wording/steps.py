@@ -40,7 +40,7 @@ def about_step_cause(found: Audit) -> str:
         where = f", in {place_of(cause.op, cause.scope or '')}" + (f" at {cause.line}" if cause.line else "")
     if not cause.is_confirmed:
         return f"{opening}{where}. No cause was confirmed, as the roundings there add up."
-    way_out = "No rule changes how weights are stored." if cause.is_beyond_rules else _trial(cause.kind, cause.left)
+    way_out = _without_rules(cause.kind) if cause.is_beyond_rules else _trial(cause.kind, cause.left)
     return in_words([f"{opening}{where}.", _why(found), way_out])
 
 
@@ -78,6 +78,12 @@ def _why(found: Audit) -> str:
     if cause.kind == STORED_WEIGHTS:
         return f"The weights of {cause.scope} overflow as they are stored in {weights}."
     return "The optimizer's own arithmetic is too narrow."
+
+
+def _without_rules(kind: str) -> str:
+    if kind == ERASED:
+        return "No rule changes how weights are stored."
+    return "The optimizer chooses that format itself, so give it FP32 as its accumulator_dtype, mu_dtype or the like."
 
 
 def _trial(kind: str, left: float) -> str:

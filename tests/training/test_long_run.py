@@ -1,5 +1,6 @@
 """An optimizer's state that is sound for a step or two, and stalls later."""
 
+import inspect
 import re
 
 import jax
@@ -61,6 +62,13 @@ def test_an_accumulator_is_off_by_as_much_as_in_a_real_loop_and_the_fix_widens_i
 )
 def test_only_a_state_with_a_long_memory_stalls(optimizer, regime, verdict):
     assert pl.audit(*arguments(optimizer), regime=regime).attrs["verdict"] == verdict
+
+
+@pytest.mark.skipif("accumulator_dtype" not in inspect.signature(optax.MultiSteps).parameters, reason="an older Optax")
+def test_an_accumulator_that_optax_itself_keeps_in_bf16_stalls_too():
+    optimizer = optax.MultiSteps(optax.sgd(0.1), 512, accumulator_dtype=jnp.bfloat16)
+    found = pl.audit(*arguments(optimizer), regime="fp32")
+    assert (found.attrs["cause"], "give it FP32 as its accumulator_dtype" in found.findings[-1]) == ("stalled", True)
 
 
 def test_an_optimizer_with_a_rate_for_each_weight_is_run_whole():

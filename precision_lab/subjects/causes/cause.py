@@ -43,7 +43,7 @@ class Cause:
     left: float = math.nan  # the error once it is widened
     is_confirmed: bool = False
     is_latent: bool = False  # it happens on the way forward, and does its harm in a derivative
-    is_beyond_rules: bool = False  # it lies in how the caller's own step has its weights stored
+    is_beyond_rules: bool = False  # it lies in how the caller's own step or optimizer stores what it carries
     accomplices: Sequence[Place] = ()  # the first operations of other lines that had to be widened with it
     table: Any = None  # the array that lost its digits before tracing, in full
     buffer: str | None = None  # its name in a module

@@ -134,7 +134,8 @@ class Updates:
             kind = STORED_WEIGHTS if alone[part].nonfinite else ERASED
             return dataclasses.replace(cause, kind=kind, scope=scope_of(alone[part].output or ""), op="add")
         kind = {Aspect.DECAY: NO_DECAY, Aspect.STALL: STALLED}.get(alone[part].aspect, STORED_STATE)
-        return dataclasses.replace(cause, kind=kind, op="convert_element_type")
+        is_its_own_choice = self.distance(get_regime("fp32")).error > self._budget
+        return dataclasses.replace(cause, kind=kind, op="convert_element_type", is_beyond_rules=is_its_own_choice)
 
     def _stored(self, regime: Regime) -> TrainState:
         with widths_of(regime):
