@@ -1,7 +1,6 @@
 """From a job to a stored run."""
 
 import contextlib
-import dataclasses
 import importlib
 import json
 import logging
@@ -23,7 +22,6 @@ from precision_lab.runs.interrupts import postponed, raising
 from precision_lab.runs.results import Results, Run, open_run
 from precision_lab.runs.store import CHECKPOINTS, CONFIG, ROLLOUTS, RunFolder, UnwrittenFolder
 from precision_lab.studies.base import Context, Outcome, agree_on_inputs
-from precision_lab.studies.commands import with_regime_files
 from precision_lab.studies.experiments import Job, get_experiment
 from precision_lab.studies.keys import PlannedConfig
 from precision_lab.studies.recording import conditions, store
@@ -158,9 +156,7 @@ def _complete(job: Job, study: _Study, backend: Backend, folder: RunFolder) -> R
                 outcome = study(job.config, Context(backend, folder, progress))
             agree_on_inputs(backend, outcome.identity)
             with postponed():  # the work is done, and a second more keeps it
-                steps = with_regime_files(outcome.next_steps, job.regime_files, folder)
-                outcome = dataclasses.replace(outcome, next_steps=steps)
-                store(outcome, folder, seconds=round(time.perf_counter() - started, 1))
+                store(outcome, folder, job.regime_files, seconds=round(time.perf_counter() - started, 1))
     except BaseException as error:
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         with contextlib.suppress(OSError):  # a full disk leaves it marked as running

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.metadata
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -21,6 +21,7 @@ from precision_lab.report.quoting import stores_quotes
 from precision_lab.runs.results import Run
 from precision_lab.runs.store import RunFolder
 from precision_lab.studies.base import Outcome
+from precision_lab.studies.commands import with_regime_files
 from precision_lab.studies.experiments import charts_of
 
 _PACKAGES = ("jax", "jaxlib", "flax", "numpy", "ml_dtypes", "pandas", "tokenizers")
@@ -37,11 +38,14 @@ def conditions(regimes: Sequence[Regime], backend: Backend, other_packages: Sequ
     }
 
 
-def store(outcome: Outcome, folder: RunFolder, **fields: Any) -> None:
+def store(outcome: Outcome, folder: RunFolder, regime_files: Mapping[Regime, str] | None = None, **fields: Any) -> None:
+    """`regime_files` are those that the user named, for the next command."""
     omissions = [sentence for key in TEXTS for sentence in describe_omissions(outcome.identity.get(key) or {})]
     about_model = _about_model(outcome.identity.get("model") or {})
-    findings = dataclasses.replace(outcome, cautions=[*outcome.cautions, *about_model, *omissions]).findings
+    outcome = dataclasses.replace(outcome, cautions=[*outcome.cautions, *about_model, *omissions])
     try:
+        steps = with_regime_files(outcome.next_steps, regime_files or {}, folder)
+        findings = dataclasses.replace(outcome, next_steps=steps).findings
         quote = stores_quotes(Run(folder.path, {**folder.manifest(), **outcome.identity}))
         folder.finish(
             outcome.tables,
@@ -55,7 +59,7 @@ def store(outcome: Outcome, folder: RunFolder, **fields: Any) -> None:
             **fields,
         )
     except DiskFault as error:
-        error.findings = findings
+        error.findings = outcome.findings
         raise
 
 

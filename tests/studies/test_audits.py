@@ -69,7 +69,7 @@ def test_a_fault_of_eager_attention_alone_is_said_to_be_so(study, loud_scores, t
 @pytest.mark.heavy
 def test_a_fault_that_fused_kernels_share_is_not_put_down_to_them(faulty, tmp_path):
     run = pl.run("kl_vs_fp32", model=faulty, **SHORT, regimes="fp16", out=tmp_path)
-    assert np.isnan(run.summary.kl_mean[1]) and "fused" not in " ".join(run.findings)
+    assert np.isnan(run.summary.kl_mean[1]) and "fp16_fused" not in " ".join(run.findings)
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+from precision_lab.data.sizes import TRAINING_WINDOW_TOKENS
 from precision_lab.data.windows import Window, count_predicted, count_targets, make_batches
 from precision_lab.errors import InputError
 from precision_lab.gradients.backward import Share, StepGradients
@@ -39,7 +40,8 @@ def run(config: Config, context: Context) -> Outcome:
     tables = {name: with_modules(table, pretrained) if "scope" in table else table for name, table in tables.items()}
     purpose = "see whether that changes what the model learns"
     # A short text would leave nothing to hold out, and training has windows of its own length.
-    leaving = ("max_tokens", "seq_len") if len(inputs.windows) > 1 else TEXT_KEYS
+    is_long = len(inputs.windows) > 1 and targets > 2 * TRAINING_WINDOW_TOKENS
+    leaving = ("max_tokens", "seq_len") if is_long else TEXT_KEYS
     training = next_step(purpose, "finetune", config, leaving=leaving, regimes=["bf16", "fp16", "fp16_scaled"])
     return Outcome(
         tables=tables,

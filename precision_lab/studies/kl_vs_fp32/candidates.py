@@ -21,6 +21,7 @@ from precision_lab.studies.kl_vs_fp32.findings import display
 from precision_lab.studies.kl_vs_fp32.keys import Config
 from precision_lab.studies.kl_vs_fp32.ranking import about_files, about_pairs, ranked
 from precision_lab.studies.scale_faults import about_scales
+from precision_lab.wording.verdicts import joined
 
 _ABOUT_SIZES = (
     "A size is that of the weights as stored, in MB of 10⁶ bytes. A file is larger by its header, which in GGUF holds "
@@ -44,7 +45,6 @@ def with_candidates(outcome: Outcome, inputs: Inputs, config: Config, candidates
     bits, stored = zip(*sizes, strict=True)
     summary = outcome.tables["summary"].assign(bits_per_weight=bits, bytes=stored)
     tensors = pd.concat([candidate.tensors(inputs.pretrained) for candidate in candidates], ignore_index=True)
-    remarks = [sentence for candidate in candidates for sentence in candidate.remarks()]
     faults = [sentence for candidate in candidates for sentence in about_scales(candidate, inputs.pretrained)]
     needs_mending = faults or any(each.other_settings or each.fused_from for each in candidates)
     pairs = neighbours(outcome.tables["positions"].query("regime != 'fp32'"))
@@ -56,7 +56,7 @@ def with_candidates(outcome: Outcome, inputs: Inputs, config: Config, candidates
         display=display(summary),
         brief=ranked(summary, pairs),
         answer=outcome.answer if summary.nonfinite_positions[0] else [*on_files, *outcome.answer],
-        cautions=[*outcome.cautions, *remarks, *faults, *_about_gate(summary, config.fail_on)],
+        cautions=[*outcome.cautions, *_remarks(candidates), *faults, *_about_gate(summary, config.fail_on)],
         details=[*about_pairs(pairs), *outcome.details, *_losses(tensors)],
         next_steps=[] if needs_mending else outcome.next_steps,
         notes=[*outcome.notes, _ABOUT_SIZES, *_about_gguf(candidates)],
@@ -72,6 +72,18 @@ def about_model(identity: Mapping[str, Any]) -> list[str]:
         f"The model is stored in {', '.join(narrow)}, so fp32 is its decoded weights, with no quantised activations or "
         f"cache. To see what quantising lost, give the original as model=, with candidates={identity['name']}.",
     ]
+
+
+def _remarks(candidates: Sequence[Opened]) -> list[str]:
+    """Files of one maker share their quirks, which are told once."""
+    alike: dict[tuple[str, ...], list[Opened]] = {}
+    for candidate in candidates:
+        alike.setdefault(tuple(dataclasses.replace(candidate, name="").remarks()), []).append(candidate)
+    sentences = []
+    for first, *others in alike.values():
+        name = f"Each of {joined([each.name for each in (first, *others)])}" if others else first.name
+        sentences += dataclasses.replace(first, name=name).remarks()
+    return sentences
 
 
 def _about_gate(summary: pd.DataFrame, fail_on: str | None) -> list[str]:
