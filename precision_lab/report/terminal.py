@@ -21,7 +21,7 @@ from precision_lab.runs.results import Run
 from precision_lab.runs.store import REPORT
 from precision_lab.runs.verdicts import GATE_TRIPPED
 
-LINES = 25  # that a run aims to print
+_LINES = 25  # that a run aims to print
 _ANSWER_LINES = 8  # that its answer may take, however long the rest is
 _AROUND_TABLE = 4  # lines: the header, its rule, and a blank one at each end
 
@@ -35,35 +35,44 @@ def print_run(run: Run) -> None:
         cautions.append(f"Emulated: {', '.join(names)}.")
     if run.manifest["gate_tripped"]:
         closing.append(GATE_TRIPPED)
-    room = LINES - count_lines([title, *cautions, *closing]) - len(run.brief) - _AROUND_TABLE
+    room = _LINES - _count_lines([title, *cautions, *closing]) - len(run.brief) - _AROUND_TABLE
 
     say(title, style="bold")
     for sentence in [*_fitting(run.findings_of(Kind.ANSWER), max(room, _ANSWER_LINES)), *cautions]:
-        say(sentence)
+        _say_wrapped(Finding.of(sentence, Kind.ANSWER))
     print_table(run.brief, paged=False)
     for sentence in closing:
         say(sentence)
 
 
-def count_lines(texts: Iterable[str]) -> int:
+def _count_lines(texts: Iterable[str]) -> int:
     """As this terminal wraps them. A pipe counts as 80 columns."""
     width = Console().width
     return sum(max(math.ceil(cell_len(line) / width), 1) for text in texts for line in plain(text).split("\n"))
 
 
+def _say_wrapped(finding: Finding) -> None:
+    """A terminal breaks its sentence between words. A pipe gets one line, in which a search finds any phrase."""
+    console = Console()
+    if console.is_terminal and not finding.code:
+        console.print(Text(plain(finding.sentence)))
+    else:
+        say(finding)
+
+
 def _fitting(answer: Sequence[Finding], room: int) -> Sequence[str]:
     """As many of its findings as there is room for. If even the first is too long, the end of its code goes."""
-    if count_lines(answer) <= room + 1:  # the line that would tell of a cut
+    if _count_lines(answer) <= room + 1:  # the line that would tell of a cut
         return answer
     kept: list[str] = [*answer[: _most_that_fit(answer, room)]]
     if not kept:
         sentence, code = answer[0].sentence, answer[0].code.splitlines()
-        kept = [Finding(sentence, "\n".join(code[: _most_that_fit(code, room - count_lines([sentence]))]))]
+        kept = [Finding(sentence, "\n".join(code[: _most_that_fit(code, room - _count_lines([sentence]))]))]
     return kept if kept == list(answer) else [*kept, "… The report has the whole answer."]
 
 
 def _most_that_fit(texts: Sequence[str], room: int) -> int:
-    return sum(total <= room for total in itertools.accumulate(count_lines([text]) for text in texts))
+    return sum(total <= room for total in itertools.accumulate(_count_lines([text]) for text in texts))
 
 
 def print_table(frame: pd.DataFrame, *, justify: Any = "right", paged: bool = True) -> None:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
+from precision_lab.analysis.budgets import FEWEST_POSITIONS
 from precision_lab.numerics.formats import FP32
 from precision_lab.numerics.presets import abridge
 from precision_lab.numerics.regime import Regime
@@ -51,6 +52,12 @@ def next_step(
 def check_the_weights(after: StudyConfig) -> NextStep:
     """The next step where FP32 itself is not finite."""
     return next_step("look for weights that are not finite", "checkpoint_audit", after)
+
+
+def find_a_fix(base: Regime, after: StudyConfig, positions: int, **keys: Any) -> NextStep:
+    """A text of too few scored `positions` is left behind, since no search on it could pass."""
+    leaving = TEXT_KEYS if positions < FEWEST_POSITIONS else ()
+    return next_step(f"find the cheapest fix for {base.name}", "find_policy", after, leaving=leaving, base=base, **keys)
 
 
 def rules_can_mend(regime: Regime) -> bool:

@@ -43,7 +43,8 @@ def test_the_same_question_comes_back_whole_with_no_json_of_a_regime(kv_cache, t
     ],
 )
 def test_a_search_is_suggested_only_where_it_can_succeed(verdicts, study, promote_to):
-    summary = pd.DataFrame({"verdict": ["safe", *verdicts.values()], "nonfinite_positions": 0})
-    (step,) = next_steps(summary, [], job_of(regimes=list(verdicts)).config, [])
+    summary = pd.DataFrame({"verdict": ["safe", *verdicts.values()], "positions": 20, "nonfinite_positions": 0})
+    (step,) = next_steps(summary, [], job_of(regimes=list(verdicts), max_tokens=20).config, [])
     job = job_in(step)
     assert (job.study, getattr(job.config, "promote_to", None)) == (study, promote_to)
+    assert job.config.max_tokens == (None if study == "find_policy" else 20)  # too few for a search

@@ -43,7 +43,7 @@ def test_the_found_policy_is_small_and_comes_first(repaired):
 def test_the_printed_command_verifies_the_fix(repaired, cli):
     (command,) = (code_in(finding) for finding in repaired.findings if finding.startswith("Next, verify"))
     assert cli(*shlex.split(command.removeprefix("python -m precision_lab")))[0] == 0
-    assert pl.load_results().summary.kl_mean[1] == pytest.approx(repaired.summary.kl_mean[2])
+    assert pl.load_results(repaired.path.parent)[-1].summary.kl_mean[1] == pytest.approx(repaired.summary.kl_mean[2])
 
 
 def test_each_stack_is_printed_as_it_is_stored(repaired):

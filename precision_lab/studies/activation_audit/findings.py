@@ -8,6 +8,7 @@ from precision_lab.analysis.ranges import FAULTS
 from precision_lab.analysis.ranking import nan_as_worst, worst
 from precision_lab.data.windows import Window
 from precision_lab.numerics.description import without_training
+from precision_lab.numerics.formats import FP32
 from precision_lab.numerics.presets import get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.questions.audit import Audit
@@ -16,7 +17,7 @@ from precision_lab.report.tables import Cells, by_column, by_row
 from precision_lab.runs.findings import Finding
 from precision_lab.runs.verdicts import SEVERITY
 from precision_lab.studies.activation_audit.keys import Config
-from precision_lab.studies.commands import check_the_weights, next_step, rules_can_mend
+from precision_lab.studies.commands import check_the_weights, find_a_fix, next_step, rules_can_mend
 from precision_lab.studies.more_text import ask_on_more_text, unsettled
 from precision_lab.wording.causes import about_cause_in_checkpoint
 from precision_lab.wording.operations import destroyed_constants, some_scopes
@@ -72,10 +73,12 @@ def next_steps(summary: pd.DataFrame, audits: Sequence[Audit], config: Config, w
     # An overflow has a smaller fix than rounding has.
     faults.sort(key=lambda found: (SEVERITY[found.verdict.name], found.cause.kind in FAULTS), reverse=True)
     if mendable := [found.regime for found in faults if _has_a_fix(found, config.kl_budget)]:
-        return [next_step(f"find the cheapest fix for {mendable[0].name}", "find_policy", config, base=mendable[0])]
+        return [find_a_fix(mendable[0], config, summary.positions[0])]
     if faults:
         purpose = f"try {faults[0].regime.name} with FP32 for its weights and outputs, which no rule reaches"
-        return [next_step(purpose, "activation_audit", config, regimes=[_within_reach(faults[0].regime)])]
+        wider = _within_reach(faults[0].regime)
+        is_fp32 = wider.formats == {FP32} and not wider.recipes
+        return [] if is_fp32 else [next_step(purpose, "activation_audit", config, regimes=[wider])]
     regimes = list(config.regimes[1:])
     if len(in_doubt := unsettled(summary, config.kl_budget)):
         return [ask_on_more_text("activation_audit", config, in_doubt, windows, regimes=regimes)]

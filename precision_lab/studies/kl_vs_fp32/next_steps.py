@@ -10,7 +10,7 @@ from precision_lab.numerics.presets import get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.questions.judge import Judged
 from precision_lab.runs.verdicts import OVER_BUDGET
-from precision_lab.studies.commands import check_the_weights, next_step, rules_can_mend
+from precision_lab.studies.commands import check_the_weights, find_a_fix, next_step, rules_can_mend
 from precision_lab.studies.kl_vs_fp32.keys import Config
 from precision_lab.studies.more_text import ask_on_more_text, on_other_text, unsettled
 from precision_lab.subjects.long_sums import long_sums_among
@@ -23,11 +23,11 @@ def next_steps(summary: pd.DataFrame, judged: Sequence[Judged], config: Config, 
     verdicts = dict(zip(config.regimes[1:], summary.verdict[1:], strict=False))
     on_an_h100 = _on_an_h100(judged[: len(config.regimes)], config)
     if any(verdict in OVER_BUDGET for verdict in verdicts.values()):
-        return [_after_a_fault(verdicts, config), *on_an_h100]
+        return [_after_a_fault(verdicts, config, summary.positions[0]), *on_an_h100]
     return [*on_an_h100, *_for_more_evidence(summary, config, windows)]
 
 
-def _after_a_fault(verdicts: dict[Regime, str], config: Config) -> str:
+def _after_a_fault(verdicts: dict[Regime, str], config: Config, positions: int) -> str:
     """A broken dtype has an operation at fault. The audit also names what no rule reaches, such as narrow weights."""
     faulty = [regime for regime, verdict in verdicts.items() if verdict in OVER_BUDGET]
     broken = [regime for regime in faulty if verdicts[regime] == "broken" and not regime.recipes]
@@ -37,7 +37,7 @@ def _after_a_fault(verdicts: dict[Regime, str], config: Config) -> str:
     base, keys = mendable[0], {}
     if base.wide_format.name in [regime.name for regime in faulty]:  # to leave a layer unquantised would not be enough
         keys["promote_to"] = "fp32"
-    return next_step(f"find the cheapest fix for {base.name}", "find_policy", config, base=base, **keys)
+    return find_a_fix(base, config, positions, **keys)
 
 
 def _for_more_evidence(summary: pd.DataFrame, config: Config, windows: Sequence[Window]) -> list[str]:
