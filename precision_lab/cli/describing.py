@@ -126,6 +126,7 @@ def _doctor_target(keys: _TargetKeys) -> int:
     from precision_lab.devices.mesh import partitioner_for
     from precision_lab.devices.targets import Target, read_canaries, tpu_devices
     from precision_lab.report.terminal import print_table
+    from precision_lab.report.watching import logged
     from precision_lab.studies.throughput.inspection import inspect
     from precision_lab.studies.throughput.workloads import model_of
 
@@ -139,7 +140,8 @@ def _doctor_target(keys: _TargetKeys) -> int:
     say(f"{chips[0].device_kind}, JAX {jax.__version__}: compiled, and not run", style="bold")
     print_table(read_canaries(chips[0]))
     for title, target in targets.items():
-        table = inspect(target, model, keys.regimes, keys.batch_size, keys.seq_len)
+        with logged("doctor"):
+            table = inspect(target, model, keys.regimes, keys.batch_size, keys.seq_len)
         say(f"{title}, with {keys.batch_size} windows of {keys.seq_len} tokens", style="bold")
         print_table(table, paged=False)
     _print_options(Target(chips[0]).options)
