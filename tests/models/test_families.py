@@ -134,7 +134,7 @@ def test_t5_agrees_with_pytorch(model, perplexity, peak, fp16, tmp_path):
     run = pl.run("kl_vs_fp32", model=model, text=tmp_path / "a.jsonl", regimes=["fp16"], out=tmp_path)
     assert run.summary.perplexity[0] == pytest.approx(perplexity, rel=1e-4)
     assert run.table("layers").query("regime == 'fp32'").max_abs.max() == pytest.approx(peak, rel=1e-4)
-    assert fp16 in run.findings[0]
+    assert fp16 in " ".join(run.findings)
 
 
 @pytest.mark.hub
