@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import log_softmax, logsumexp
 
+from precision_lab.devices.instructions import VALUES_IN_CACHE
 from precision_lab.numerics.extremes import maximum, ordered
 
 TOP = 5
@@ -129,9 +130,13 @@ def join(bases: Sequence[Profile], contrasts: Sequence[Contrast]) -> dict[str, n
 @np.errstate(all="ignore")
 def row_divergences(reference: np.ndarray, logits: np.ndarray) -> np.ndarray:
     """KL(reference ‖ logits) in nats, for float64 rows that the host holds whole. NaN where a logit is not finite."""
-    log_p, difference = log_softmax(reference, axis=1), logits - reference
-    centred = difference - (np.exp(log_p) * difference).sum(1, keepdims=True)
-    return np.where(np.isfinite(difference).all(1), _centred_kl(np.exp(log_p), log_p, centred), np.nan)
+    kl, step = np.empty(len(reference)), max(VALUES_IN_CACHE // reference.shape[1], 1)
+    for rows in (slice(start, start + step) for start in range(0, len(kl), step)):
+        log_p, difference = log_softmax(reference[rows], axis=1), logits[rows] - reference[rows]
+        p = np.exp(log_p)
+        centred = difference - (p * difference).sum(1, keepdims=True)
+        kl[rows] = np.where(np.isfinite(difference).all(1), _centred_kl(p, log_p, centred), np.nan)
+    return kl
 
 
 class _Slices:
@@ -154,7 +159,8 @@ class _Slices:
 
 def _centred_kl(p: np.ndarray, log_p: np.ndarray, c: np.ndarray) -> np.ndarray:
     excess = _weighted_excess(p, log_p, c, np).sum(1)
-    return np.where(excess < 1, np.log1p(excess), logsumexp(log_p + c, axis=1))
+    is_small = excess < 1
+    return np.log1p(excess) if is_small.all() else np.where(is_small, np.log1p(excess), logsumexp(log_p + c, axis=1))
 
 
 def _weighted_excess(p: Any, log_p: Any, c: Any, xp: Any) -> Any:

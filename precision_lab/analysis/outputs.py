@@ -126,6 +126,11 @@ class Reading:
 
     def _unmasked(self, expected: np.ndarray, found: np.ndarray, may_be_logits: bool, are_logits: bool) -> Any:
         """The entries that are numbers. An infinity that the reference has as well is by design, and so is a mask."""
+        peak = abs(expected).max(initial=0)
+        if peak < -MASK_BELOW and all(
+            peak < 0.99 * abs(fill) for fill in self.fills
+        ):  # the usual case, and far quicker
+            return expected.ravel(), found.ravel()
         by_design = np.isinf(expected) & (found == expected)
         if expected.dtype.kind != "f":
             return expected[~by_design], found[~by_design]
@@ -181,8 +186,10 @@ def _relative_errors(floats: Mapping[str, Any], vanishing: Collection[str]) -> d
 
 
 def _divergence(reference: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
-    masked = _are_masked(reference, logits) | ((reference <= LIMIT_BELOW) & (logits <= MASK_BELOW))
-    reference, logits = (np.where(masked, -1e30, x).reshape(-1, x.shape[-1]) for x in (reference, logits))
+    reference, logits = (x.reshape(-1, x.shape[-1]) for x in (reference, logits))
+    if (reference <= MASK_BELOW).any():
+        masked = _are_masked(reference, logits) | ((reference <= LIMIT_BELOW) & (logits <= MASK_BELOW))
+        reference, logits = (np.where(masked, -1e30, x) for x in (reference, logits))
     kl = row_divergences(reference, logits)
     return {
         "kl_mean": kl.mean(),

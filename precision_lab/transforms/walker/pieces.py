@@ -35,45 +35,50 @@ class _Piece(NamedTuple):
 class Piecewise:
     """`jit(fn)(arrays)`, for variants of one function that are each called once. It keeps what it has compiled.
 
-    The first decides how all are compiled, by what it computes and not by how that is wrapped. For the choice moves
+    The first decides whether all are cut, by what it computes and not by how that is wrapped. For the choice moves
     the last bits of FP32's results.
     """
 
     def __init__(self) -> None:
         self._programs: dict[Hashable, Callable[..., Any]] = {}
-        self._jit: Callable[..., Any] | None = None
-        self._is_deep = False
+        self._is_deep: bool | None = None
+        self._jit_whole: Callable[..., Any] = jit
 
     def __call__(self, fn: Callable[[Sequence[Any]], Any], arrays: Sequence[Any]) -> Any:
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)(arrays)
         jaxpr, structure = opened(traced), jax.tree.structure(shapes)
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arrays], strict=True))
-        if not self._jit:
-            self._is_deep = sum(map(_is_product, eqns := list(_within(jaxpr.eqns)))) >= _DEEP
-            is_small = all(getattr(var.aval, "size", 0) < _LARGE for eqn in eqns for var in eqn.outvars)
-            self._jit = hasty_jit if self._is_deep and is_small else jit
+        if self._is_deep is None:
+            self._is_deep = sum(map(_is_product, _within(jaxpr.eqns))) >= _DEEP
+            self._jit_whole = _jit_for(jaxpr.eqns) if self._is_deep else jit
         if jaxpr.effects or not self._is_deep:
             whole = functools.partial(_evaluate, _Piece(list(values), jaxpr.eqns, jaxpr.outvars))
-            return jax.tree.unflatten(structure, self._jit(whole)(*values.values()))
+            return jax.tree.unflatten(structure, self._jit_whole(whole)(*values.values()))
         pieces = list(_cut(jaxpr))[::-1]
         last_readers = {var: piece for piece in pieces for var in piece.invars}
         last_readers |= dict.fromkeys(_variables(jaxpr.outvars))
-        for piece, program in zip(pieces, self._compile(pieces, self._jit), strict=True):
+        for piece, program in zip(pieces, self._compile(pieces), strict=True):
             inputs = [values.pop(var) if last_readers[var] is piece else values[var] for var in piece.invars]
             values.update(zip(piece.outvars, program(*inputs), strict=True))
         return jax.tree.unflatten(structure, [_read(values, var) for var in jaxpr.outvars])
 
-    def _compile(self, pieces: Sequence[_Piece], jit: Callable[..., Any]) -> list[Callable[..., Any]]:
+    def _compile(self, pieces: Sequence[_Piece]) -> list[Callable[..., Any]]:
         """XLA compiles the new ones in threads while this one lowers the next. Their first calls find that done."""
         keys = list(map(_Forms().of_jaxpr, pieces))
         with ThreadPoolExecutor() as pool:
             for key, piece in zip(keys, pieces, strict=True):
                 if key not in self._programs:
-                    self._programs[key] = program = jit(functools.partial(_evaluate, piece))
+                    self._programs[key] = program = _jit_for(piece.eqns)(functools.partial(_evaluate, piece))
                     avals = [var.aval for var in piece.invars]
                     if all(aval.sharding.mesh.empty for aval in avals):  # only arrays tell a mesh's devices
                         pool.submit(program.lower(*avals).compile)
         return [self._programs[key] for key in keys]
+
+
+def _jit_for(eqns: Sequence[Any]) -> Callable[..., Any]:
+    """In a language model only the head's piece is large."""
+    is_small = all(getattr(var.aval, "size", 0) < _LARGE for eqn in _within(eqns) for var in eqn.outvars)
+    return hasty_jit if is_small else jit
 
 
 def _cut(jaxpr: Any) -> Iterator[_Piece]:
