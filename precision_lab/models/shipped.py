@@ -41,6 +41,12 @@ class Point(NamedTuple):
         return f"{self.scope}.{self.turn}.{self.operand}_{argument}"
 
 
+class Request(NamedTuple):
+    point: Point
+    scheme: Scheme
+    arguments: dict[str, np.ndarray]  # that the files hold for it
+
+
 @dataclass(frozen=True)
 class Shipped:
     """`pretrained`, whose stages take stored scales as further weights.
@@ -48,7 +54,7 @@ class Shipped:
     Those are read as the bits of their float32 values, which no regime takes for parameters and rounds.
     """
 
-    pretrained: Checkpoint
+    pretrained: StagedModel
     stages: Sequence[Stage]
     scales: Mapping[str, np.ndarray]  # by path
 
@@ -68,11 +74,11 @@ class Shipped:
 def as_shipped(pretrained: Checkpoint) -> StagedModel:
     """`pretrained` itself, if its settings ask for no more than its stored weights."""
     stages, scales, has_narrow_cache = [], dict[str, np.ndarray](), False
-    for stage, schemes, stored in _requests(pretrained):
-        has_narrow_cache |= any(point.operand != "input" for point in schemes)
-        weights = {key: Weight(f"{stage.scope}.{key}", x.shape) for key, x in stored.items()}
-        scales |= {weights[key].path: x for key, x in stored.items()}
-        stages.append(_quantizing(stage, schemes, weights) if schemes else stage)
+    for stage, requests in _requests(pretrained):
+        has_narrow_cache |= any(request.point.operand != "input" for request in requests)
+        quantizing, stored = with_requests(stage, requests)
+        stages.append(quantizing)
+        scales |= stored
     unasked = [name for name in pretrained.activation_scales if name.endswith((".k_scale", ".kv_scale"))]
     if unasked and not has_narrow_cache:
         log.warning(
@@ -84,31 +90,53 @@ def as_shipped(pretrained: Checkpoint) -> StagedModel:
     return pretrained if stages == list(pretrained.stages) else Shipped(pretrained, stages, scales)
 
 
+def input_schemes(pretrained: Checkpoint) -> dict[tuple[str, str], Request]:
+    """By a stage's scope and a weight's key there, how the layer with that weight quantises its input, if it does."""
+    schemes = Schemes(pretrained.quantization)
+    return {
+        (stage.scope, key): request
+        for stage in pretrained.stages
+        for key, request in _inputs(pretrained, stage, schemes).items()
+    }
+
+
+def cache_schemes(pretrained: Checkpoint) -> dict[str, list[Request]]:
+    """By a stage's scope, how it quantises its keys and its values, if it does."""
+    schemes = Schemes(pretrained.quantization)
+    return {stage.scope: list(_cache(pretrained, stage, schemes)) for stage in pretrained.stages}
+
+
+def with_requests(stage: Stage, requests: Sequence[Request]) -> tuple[Stage, dict[str, np.ndarray]]:
+    """A stage that quantises as asked, and the stored scales that it takes as further weights, by their paths."""
+    if not requests:
+        return stage, {}
+    stored = {request.point.key(name): x for request in requests for name, x in request.arguments.items()}
+    weights = {key: Weight(f"{stage.scope}.{key}", x.shape) for key, x in stored.items()}
+    points, frugal = tuple((request.point, request.scheme) for request in requests), stage.apply_in_less_memory
+    quantizing = replace(
+        stage,
+        apply=_Quantizing(stage.apply, points),
+        apply_in_less_memory=frugal and _Quantizing(frugal, points),
+        weights={**stage.weights, **weights},
+    )
+    return quantizing, {weights[key].path: x for key, x in stored.items()}
+
+
 def quantises_cache(pretrained: Checkpoint) -> bool:
-    return any(point.operand != "input" for _, schemes, _ in _requests(pretrained) for point in schemes)
+    return any(each.point.operand != "input" for _, requests in _requests(pretrained) for each in requests)
 
 
 def quantises_activations(pretrained: Checkpoint) -> bool:
-    return any(point.operand == "input" for _, schemes, _ in _requests(pretrained) for point in schemes)
+    return any(each.point.operand == "input" for _, requests in _requests(pretrained) for each in requests)
 
 
 def describe_shipped(pretrained: Checkpoint) -> str:
     """What is quantised besides the weights, as in `FP8 activations, FP8 KV cache`. Empty if nothing is."""
     names: dict[str, set[str]] = {"activations": set(), "KV cache": set()}
-    for _, schemes, _ in _requests(pretrained):
-        for point, scheme in schemes.items():
+    for _, requests in _requests(pretrained):
+        for point, scheme, _ in requests:
             names["activations" if point.operand == "input" else "KV cache"].add(str(scheme))
     return ", ".join(f"{' and '.join(sorted(found))} {what}" for what, found in names.items() if found)
-
-
-def _quantizing(stage: Stage, schemes: Mapping[Point, Scheme], scales: Mapping[str, Weight]) -> Stage:
-    points, frugal = tuple(schemes.items()), stage.apply_in_less_memory
-    return replace(
-        stage,
-        apply=_Quantizing(stage.apply, points),
-        apply_in_less_memory=frugal and _Quantizing(frugal, points),
-        weights={**stage.weights, **scales},
-    )
 
 
 @dataclass(frozen=True)
@@ -153,26 +181,23 @@ def _spread(stored: Any, x: Any, weight: Any = None, sizes: Any = None) -> Any:
     return stored[:, None]
 
 
-def _requests(pretrained: Checkpoint) -> Iterator[tuple[Stage, dict[Point, Scheme], dict[str, np.ndarray]]]:
-    """Each stage, with what it is to quantise, and with the stored scales for that by their keys."""
+def _requests(pretrained: Checkpoint) -> Iterator[tuple[Stage, list[Request]]]:
+    """Each stage, with what it is to quantise."""
     try:
         schemes = Schemes(pretrained.quantization)
         if _of_input(pretrained, pretrained.head.weight, schemes):
             raise InputError("quantising the head's input is not implemented.")
         for stage in pretrained.stages:
-            points = [*_inputs(pretrained, stage, schemes), *_cache(pretrained, stage, schemes)]
-            stored = {point.key(name): x for point, _, arguments in points for name, x in arguments.items()}
-            yield stage, {point: scheme for point, scheme, _ in points}, stored
+            yield stage, [*_inputs(pretrained, stage, schemes).values(), *_cache(pretrained, stage, schemes)]
     except InputError as error:
         raise InputError(
             f"{pretrained.source.name}, quantization_config: {error} As model=, its weights alone are used."
         ) from None
 
 
-_Request = tuple[Point, Scheme, dict[str, np.ndarray]]
-
-
-def _inputs(pretrained: Checkpoint, stage: Stage, schemes: Schemes) -> Iterator[_Request]:
+def _inputs(pretrained: Checkpoint, stage: Stage, schemes: Schemes) -> dict[str, Request]:
+    """By the key of the layer's weight."""
+    requests = {}
     turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
     for key, weight in stage.weights.items():
         if weight.role in ("embedding", "other"):
@@ -183,7 +208,9 @@ def _inputs(pretrained: Checkpoint, stage: Stage, schemes: Schemes) -> Iterator[
             groups = _modules_by_expert(_layers(pretrained, weight))
             sizes = {1, weight.shape[0]} if weight.role == "experts" and len(groups) == 1 else {1}
             found = [_shared([_stored(pretrained, scheme, [one], "input", sizes) for one in group]) for group in groups]
-            yield point, scheme, {name: np.concatenate([each[name] for each in found]) for name in found[0]}
+            arguments = {name: np.concatenate([each[name] for each in found]) for name in found[0]}
+            requests[key] = Request(point, scheme, arguments)
+    return requests
 
 
 def _modules_by_expert(layers: Sequence[Tensor]) -> list[list[str]]:
@@ -215,7 +242,7 @@ def _of_input(pretrained: Checkpoint, weight: Weight, schemes: Schemes) -> Schem
     return found.pop()
 
 
-def _cache(pretrained: Checkpoint, stage: Stage, schemes: Schemes) -> Iterator[_Request]:
+def _cache(pretrained: Checkpoint, stage: Stage, schemes: Schemes) -> Iterator[Request]:
     if not stage.cache_shape:
         return
     within = stage.cache_scope.removesuffix("kv")
@@ -230,7 +257,7 @@ def _cache(pretrained: Checkpoint, stage: Stage, schemes: Schemes) -> Iterator[_
         raise InputError("a quantised KV cache in a model with an encoder is not implemented.")
     for operand in "kv":
         stored = _stored(pretrained, scheme, [attention, *layers], operand, {1, stage.cache_shape[0]})
-        yield Point(stage.cache_scope, operand), scheme, stored
+        yield Request(Point(stage.cache_scope, operand), scheme, stored)
 
 
 def _stored(

@@ -4,7 +4,7 @@ What a stage or a weight is, is a field. Nothing outside this package reads that
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -158,6 +158,13 @@ class StagedModel(Architecture, Protocol):
 def weights_of(model: Architecture) -> dict[str, Weight]:
     weights = [weight for stage in model.stages for weight in stage.weights.values()]
     return {weight.path: weight for weight in [*weights, model.head.weight]}
+
+
+def counterparts(original: Architecture, other: Architecture) -> Iterator[tuple[Weight, Weight]]:
+    """The weights that play the same part in two models of one shape. Only one of the two may tie its head."""
+    for stage, its_stage in zip(original.stages, other.stages, strict=True):
+        yield from ((weight, its_stage.weights[key]) for key, weight in stage.weights.items())
+    yield original.head.weight, other.head.weight
 
 
 def has_experts(model: Architecture) -> bool:

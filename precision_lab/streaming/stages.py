@@ -98,18 +98,31 @@ def _advance(
         list(map_in_threads(programs.backend, threads, advance, regimes))
 
 
+class LookedUp(NamedTuple):
+    """An embedding stage's weights, with tables of just the rows that some tokens read, in order."""
+
+    weights: Weights
+    places: np.ndarray | None  # of those tokens in such a table, if the stage has any
+
+    def renumbered(self, stream: Stream) -> Stream:
+        return stream if self.places is None else stream._replace(tokens=self.places)
+
+
+def looked_up(stage: Stage, read: Callable[[Weight, Any], Any], tokens: Any) -> LookedUp:
+    wanted = stage.rows_for(tokens).ravel()
+    rows = {key: wanted for key, weight in stage.weights.items() if weight.role == "embedding"}
+    weights = {key: read(weight, rows.get(key, slice(None))) for key, weight in stage.weights.items()}
+    return LookedUp(weights, np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape) if rows else None)
+
+
 def embedder(stage: Stage, read: Callable[[Weight, Any], Any], tokens: Any) -> Callable[..., Stream]:
     """From a program of an embedding stage and a stream of these `tokens`, the stream that leaves it.
 
-    The program is given a table of just their rows, in order, so that a regime rounds no others.
+    The program is given just their rows, so that a regime rounds no others.
     """
-    renumbered = np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape)
-    looked_up = stage.rows_for(tokens).ravel()
-    rows = {key: looked_up for key, weight in stage.weights.items() if weight.role == "embedding"}
-    weights = {key: read(weight, rows.get(key, slice(None))) for key, weight in stage.weights.items()}
+    table = looked_up(stage, read, tokens)
 
     def embed(run: Callable[[Weights, Stream], Stream], stream: Stream) -> Stream:
-        given = stream._replace(tokens=renumbered) if rows else stream
-        return run(weights, given)._replace(tokens=tokens)
+        return run(table.weights, table.renumbered(stream))._replace(tokens=tokens)
 
     return embed

@@ -2,21 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 
 from precision_lab.devices.instructions import VALUES_IN_CACHE
-from precision_lab.models.staged import Architecture, StagedModel, Weight
+from precision_lab.models.staged import StagedModel, Weight, counterparts
 
 _VALUES_AT_ONCE = 2 * VALUES_IN_CACHE  # of float32
-
-
-def counterparts(original: Architecture, other: Architecture) -> Iterator[tuple[Weight, Weight]]:
-    """The weights that play the same part in two models of one shape. Only one of the two may tie its head."""
-    for stage, its_stage in zip(original.stages, other.stages, strict=True):
-        yield from ((weight, its_stage.weights[key]) for key, weight in stage.weights.items())
-    yield original.head.weight, other.head.weight
 
 
 class HeldAgainst:
@@ -27,14 +19,14 @@ class HeldAgainst:
 
     def __init__(self, model: StagedModel, original: StagedModel) -> None:
         self.stages, self.head, self.module_name = model.stages, model.head, model.module_name
-        self._model, self._original = model, original
+        self.unwatched, self._original = model, original
         self._originals: dict[str, Weight] = {}
         for expected, weight in counterparts(original, model):
             self._originals.setdefault(weight.path, expected)
         self._squares: dict[str, dict[range, np.ndarray]] = defaultdict(dict)  # by path, and then by rows
 
     def read(self, weight: Weight, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
-        values = self._model.read(weight, rows)
+        values = self.unwatched.read(weight, rows)
         if weight.path in self._originals and isinstance(rows, slice):
             seen, span = self._squares[weight.path], range(weight.shape[0])[rows]
             if span and span not in seen:

@@ -1,7 +1,8 @@
 """Candidates: other checkpoints of a study's model, opened and matched to it."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,14 +14,14 @@ from precision_lab.models.checkpoint import Blueprint, Checkpoint
 from precision_lab.models.differences import other_shape
 from precision_lab.models.loader import open_blueprint_like
 from precision_lab.models.shipped import as_shipped, describe_shipped, quantises_activations, quantises_cache
-from precision_lab.models.staged import count_parameters, weights_of
+from precision_lab.models.staged import Weight, count_parameters, counterparts, weights_of
 from precision_lab.models.stored.adapters import about_adapter, open_adapter
 from precision_lab.models.stored.gguf.vocabulary import ordinary_tokens
 from precision_lab.models.stored.scales import about_fused_scales, with_fused_scales
 from precision_lab.models.stored.source import ggufs_beside
 from precision_lab.numerics.regime import Regime
 from precision_lab.streaming.regime_sources import Candidate
-from precision_lab.streaming.weight_errors import HeldAgainst, counterparts
+from precision_lab.streaming.weight_errors import HeldAgainst
 from precision_lab.studies.inputs import Inputs
 from precision_lab.studies.keys import CandidateKeys
 
@@ -68,9 +69,15 @@ class Opened(Candidate):
             sentences.append(f"{self.name} ran as its config asks, with {self.also_quantises}.")
         return sentences
 
-    def tensors(self, original: Checkpoint) -> pd.DataFrame:
-        """A row for each weight, with `relative_error` as ‖W − W₀‖ / ‖W₀‖."""
-        weights = {weight.path: weight for _, weight in counterparts(original, self.pretrained)}
+    def is_exact(self, original: Checkpoint) -> bool:
+        return all(self.model.relative_error(weight) == 0 for _, weight in counterparts(original, self.pretrained))
+
+    def tensors(self, original: Checkpoint, scores: Mapping[Weight, float]) -> pd.DataFrame:
+        """A row for each weight, with `relative_error` as ‖W − W₀‖ / ‖W₀‖. `scores` go by the original's weights."""
+        weights, estimates = dict[str, Weight](), defaultdict[str, float](float)
+        for expected, weight in dict(counterparts(original, self.pretrained)).items():
+            weights[weight.path] = weight
+            estimates[weight.path] += scores.get(expected, 0)
         return pd.DataFrame(
             {
                 "regime": self.name,
@@ -80,6 +87,7 @@ class Opened(Candidate):
                 "elements": math.prod(weight.shape),
                 "bits_per_weight": 8 * tensor.stored_bytes / math.prod(weight.shape),
                 "relative_error": self.model.relative_error(weight),
+                "kl_estimate": estimates[path],
             }
             for path, weight in weights.items()
             for tensor in [self.pretrained.tensors[path]]

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from precision_lab.models.checkpoint import Checkpoint
-from precision_lab.models.staged import Weight, weights_of
+from precision_lab.models.staged import Weight, counterparts, weights_of
 from precision_lab.models.stored import gptq, scales
 from precision_lab.models.stored.formats import Reading
 from precision_lab.models.stored.tensors import UNQUANTISED, Tensor
 from precision_lab.report.numbers import percent
-from precision_lab.streaming.weight_errors import HeldAgainst, counterparts
+from precision_lab.streaming.weight_errors import HeldAgainst
 from precision_lab.studies.candidates import Opened
 
 _TRIED = 3  # of the tensors that lost most, under each other reading

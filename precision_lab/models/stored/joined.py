@@ -14,3 +14,7 @@ class Joined(Tensor):
     @property
     def is_decoded(self) -> bool:  # type: ignore[override]
         return any(part.is_decoded for part in self.parts)
+
+    @property
+    def stored_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for part in self.parts for name in part.stored_names))

@@ -52,6 +52,11 @@ class Tensor:
         """All that the file spends on it, scales and zero points included."""
         return self.bytes
 
+    @property
+    def stored_names(self) -> tuple[str, ...]:
+        """Those of the files' entries that it is made from."""
+        return (self.name,)
+
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Rows `start` to `stop`, in the stored dtype. They are copied: mapped pages would stay resident."""
         dtype, row = _READABLE[self.dtype], math.prod(self.shape[1:])

@@ -57,16 +57,27 @@ def _apart(values: np.ndarray, low: float, high: float) -> np.ndarray:
 @in_one_palette
 def worst_tensors(tensors: pd.DataFrame) -> Figure:
     """For each candidate, the tensors with the largest ‖W − W₀‖ / ‖W₀‖, from `tensors`."""
-    table = canvas.checked(tensors, "tensors", ["regime", "scope", "stored_dtype", "relative_error"])
+    return _largest(tensors, "relative_error", "relative error of the tensor")
+
+
+@in_one_palette
+def costliest_tensors(tensors: pd.DataFrame) -> Figure:
+    """For each candidate, the tensors that are estimated to cause the most KL, from `tensors`."""
+    return _largest(tensors, "kl_estimate", f"estimated {KL_LABEL} with this tensor alone changed")
+
+
+def _largest(tensors: pd.DataFrame, column: str, title: str) -> Figure:
+    table = canvas.checked(tensors, "tensors", ["regime", "scope", "stored_dtype", column])
+    table = table.assign(value=table[column])
     dots = [
         Dot(
             label(name, f"{run} {row.scope} ({row.stored_dtype})".strip()),
             colour_of(name),
-            row.relative_error,
-            "0: the original's values" if row.relative_error == 0 else scientific(row.relative_error),
+            row.value,
+            "0: the original's values" if row.value == 0 else scientific(row.value),
         )
         for run, of_run in canvas.by_run(table)
         for name, rows in of_run.groupby("regime", sort=False)
-        for row in worst(rows, rows.relative_error, _TENSORS_SHOWN if rows.relative_error.any() else 1).itertuples()
+        for row in worst(rows, rows.value, _TENSORS_SHOWN if rows.value.any() else 1).itertuples()
     ]
-    return dot_plot(dots, "relative error of the tensor")
+    return dot_plot(dots, title)

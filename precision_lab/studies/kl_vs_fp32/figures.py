@@ -75,7 +75,11 @@ BY_TENSOR = Chart(
     by_size.worst_tensors, "tensors", "regime scope relative_error", "The tensors that lost most",
     "‖W − W₀‖ / ‖W₀‖. A method that moves scale between tensors, as AWQ does, shows here though it loses little.",
 )  # fmt: skip
+BY_COST = Chart(
+    by_size.costliest_tensors, "tensors", "regime scope kl_estimate", "The tensors that cost most",
+    "Estimated from one backward pass over a batch of the text.",
+)  # fmt: skip
 LADDER = replace(
     MEANS, draw=by_bits.format_ladder, columns="regime kl_mean bits_per_value", title="The format ladder", unless=None
 )
-CHARTS = [LADDER, BY_SIZE, MEANS, BY_TENSOR, *DETAILS]
+CHARTS = [LADDER, BY_SIZE, MEANS, BY_COST, BY_TENSOR, *DETAILS]

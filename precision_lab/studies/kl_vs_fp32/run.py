@@ -30,7 +30,7 @@ def run(config: Config, context: Context) -> Outcome:
     candidates = with_fused_readings(open_candidates(config.candidates, inputs), inputs)
     outcome = _compared(config, inputs, context, candidates)
     if candidates:
-        outcome = with_candidates(outcome, inputs, config, candidates)
+        outcome = with_candidates(outcome, inputs, config, candidates, context.backend)
     if config.view == "bits":
         return against_bits(outcome, inputs.pretrained, config.regimes)
     if config.view == "positions":

@@ -17,6 +17,11 @@ class Rearranged(Decoded):
     """Its `bytes` are its share of those that the file spends, and its `dtype` is that of its first part."""
 
     rows_between: Callable[[int, int], np.ndarray] = field(compare=False)
+    made_from: tuple[str, ...]
+
+    @property
+    def stored_names(self) -> tuple[str, ...]:
+        return self.made_from
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         stop = self.shape[0] if stop is None else min(stop, self.shape[0])
@@ -114,9 +119,9 @@ def _view(
 ) -> Rearranged:
     stored, values = sum(part.stored_bytes for part in parts), sum(math.prod(part.shape) for part in parts)
     name, first = " + ".join(part.name for part in parts), parts[0]
-    return Rearranged(
-        name, first.path, first.dtype, shape, first.offset, stored * math.prod(shape) // values, rows_between
-    )
+    share = stored * math.prod(shape) // values
+    made_from = tuple(each for part in parts for each in part.stored_names)
+    return Rearranged(name, first.path, first.dtype, shape, first.offset, share, rows_between, made_from)
 
 
 def _floats(tensor: Tensor, start: int, stop: int) -> np.ndarray:
