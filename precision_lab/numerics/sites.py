@@ -1,10 +1,10 @@
 """Where an operation stands in a model: its scope and its roles."""
 
+import fnmatch
 import functools
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from itertools import accumulate, product
 from typing import NamedTuple
 
@@ -49,10 +49,9 @@ class Site:
 
     def lies_in(self, glob: str) -> bool:
         """Globs take `*`, `?`, `[0-3]` and `{q,k,v}`, in any letter case. A closing `$` leaves out the scopes below."""
-        plains = _expand(glob.lower().removesuffix(ITSELF))
         if glob.endswith(ITSELF):
-            return any(fnmatchcase(self.scope.lower(), p) and p.count(".") == self.scope.count(".") for p in plains)
-        return any(fnmatchcase(scope.lower(), plain) for plain in plains for scope in self.lineage)
+            return bool(_pattern(glob.removesuffix(ITSELF), self.scope.count(".")).match(self.scope.lower()))
+        return any(_pattern(glob).match(scope.lower()) for scope in self.lineage)
 
     def with_role(self, role: str, *, is_guess: bool = False) -> "Site":
         """With that as its innermost role. One that is declared anywhere is no guess."""
@@ -132,6 +131,12 @@ def spell_ranges(numbers: Collection[int]) -> str:
 
 
 @functools.cache
+def _pattern(glob: str, dots: int | None = None) -> re.Pattern[str]:
+    """For whole scopes in lower case. With `dots`, only the choices in braces that leave so many count."""
+    plains = [plain for plain in _expand(glob.lower()) if dots in (None, plain.count("."))]
+    return re.compile("|".join(map(fnmatch.translate, plains)) or "(?!)")
+
+
 def _expand(glob: str) -> tuple[str, ...]:
     pieces = re.split(r"\{([^{}]*)\}", glob)  # the odd ones stood in braces
     choices = [map(str.strip, piece.split(",")) if i % 2 else [piece] for i, piece in enumerate(pieces)]

@@ -12,6 +12,8 @@ from precision_lab.devices.compiler import Backend
 from precision_lab.errors import InputError
 from precision_lab.models.staged import HEAD, Architecture, Stage, Stream, Weights, shapes_of
 from precision_lab.numerics.regime import Regime
+from precision_lab.numerics.sites import Site
+from precision_lab.streaming.switching import Flags, Switch
 from precision_lab.transforms.autocast import as_output, as_stored, survey_of, walker_for
 from precision_lab.transforms.sharding import jit_on
 from precision_lab.transforms.survey import Survey
@@ -29,6 +31,7 @@ class Programs:
     def __init__(self, model: Architecture, backend: Backend, *, cached: bool = False, may_loop: bool = True) -> None:
         self._head, self.backend = model.head, backend
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._switch_for = functools.cache(self._find_switch)
         self._apply = {stage.scope: (may_loop and stage.apply_in_less_memory) or stage.apply for stage in model.stages}
 
         def survey(stage: Stage) -> Survey:
@@ -40,6 +43,10 @@ class Programs:
         self._sites = {name or HEAD: [site.under(name) for site in sorted(found.sites)] for name, found in parts}
         self.sites = [site for sites in self._sites.values() for site in sites]
         self.uncovered = [replace(op, site=op.site.under(name)) for name, found in parts for op in found.uncovered]
+
+    def sites_of(self, scope: str) -> list[Site]:
+        """Those of a stage, or of the head."""
+        return self._sites[scope]
 
     def check(self, *regimes: Regime) -> None:
         """Raises for a regime that these programs could not honour."""
@@ -53,6 +60,14 @@ class Programs:
                     )
 
     def stage(self, stage: Stage, regime: Regime) -> Callable[[Weights, Stream], Stream]:
+        switch = self._switch_for(regime)
+        if switch and (flags := switch.flags(regime, self.sites_of(stage.scope), stage.scope)):
+
+            def run(flags: Flags, weights: Weights, stream: Stream) -> Stream:
+                return self.run_stage(stage, switch.narrow, weights, stream, switch.by(flags, stage.scope))
+
+            key = self.key(stage.scope, switch.narrow), self.key(stage.scope, switch.wide)
+            return functools.partial(self.compile(key, run, regime), flags)
         return self.compile(self.key(stage.scope, regime), functools.partial(self.run_stage, stage, regime), regime)
 
     def head(self, regime: Regime) -> Callable[[jax.Array, jax.Array], jax.Array]:
@@ -62,6 +77,13 @@ class Programs:
         """Equal for two stages and regimes exactly when one program serves both."""
         formats = tuple((regime.decide(site)[0], regime.recipe_at(site)) for site in self._sites[scope])
         return self._apply.get(scope, scope), formats, regime.model_copy(update={"name": "", "rules": ()})
+
+    def _find_switch(self, regime: Regime) -> Switch | None:
+        """A switched program takes about as long to compile as two plain ones."""
+        if not regime.rules:
+            return None
+        keys = {self.key(scope, regime) for scope in self._apply}
+        return Switch.of(regime, self.sites) if len(keys) > len(set(self._apply.values())) + 1 else None
 
     def run_stage(
         self, stage: Stage, regime: Regime, weights: Weights, stream: Stream, intercept: Interceptor | None = None
