@@ -13,12 +13,13 @@ from precision_lab.report.colours import colour_of
 from precision_lab.studies.accumulation.figures import accumulation_error
 from precision_lab.studies.attention.figures import attention_error
 from precision_lab.studies.engine_mismatch.figures import error_by_probability, error_by_step, ratio_tails
+from precision_lab.studies.find_mix.figures import kl_of_mixes
 from precision_lab.studies.find_policy.figures import kl_by_part
 from precision_lab.studies.grad_underflow.figures import gradient_histogram
 from precision_lab.studies.kl_vs_fp32.by_bits import format_ladder
 from precision_lab.studies.kl_vs_fp32.by_layer import error_by_layer, peaks_by_layer, routing_by_layer
 from precision_lab.studies.kl_vs_fp32.by_position import kl_by_position, kl_distribution
-from precision_lab.studies.kl_vs_fp32.by_size import kl_by_size, worst_tensors
+from precision_lab.studies.kl_vs_fp32.by_size import costliest_tensors, kl_by_size, worst_tensors
 from precision_lab.studies.kl_vs_fp32.figures import kl_by_regime
 from precision_lab.studies.kl_vs_fp32.shaded_text import shaded_text
 from precision_lab.studies.parity_figures import gap_by_depth
@@ -28,6 +29,7 @@ __all__ = [
     "accumulation_error",
     "attention_error",
     "colour_of",
+    "costliest_tensors",
     "error_by_layer",
     "error_by_probability",
     "error_by_step",
@@ -39,6 +41,7 @@ __all__ = [
     "kl_by_regime",
     "kl_by_size",
     "kl_distribution",
+    "kl_of_mixes",
     "loss_curves",
     "peaks_by_layer",
     "ratio_tails",

@@ -24,7 +24,12 @@ NARROW_CACHE = {"name": "cache", "base": "fp32", "rules": [{"role": "kv_cache", 
 
 def read_grid():
     """For each study and model, its cell."""
-    section = (Path(__file__).parents[1] / "docs/models.md").read_text().partition("## Which study takes")[2]
+    section = (
+        (Path(__file__).parents[1] / "docs/models.md")
+        .read_text()
+        .partition("## Which study takes")[2]
+        .partition("\n## ")[0]
+    )
     header, _, *rows = (line.strip("|").split("|") for line in re.findall(r"^\|.*", section, re.MULTILINE))
     models = [re.search(r"\((.*)\)", title)[1] for title in header[1:]]
     return {
@@ -55,14 +60,34 @@ def prompts_in(folder):
     return {"text": folder / "prompts.jsonl", "new_tokens": 3}
 
 
+def rounded(model, folder, is_rounded=lambda name: True):
+    """A copy in which some tensors are multiples of 1/64."""
+    file = shutil.copytree(model, folder) / "model.safetensors"
+    tensors = load_file(file)
+    save_file(
+        tensors | {name: (np.round(x * 64) / 64).astype(x.dtype) for name, x in tensors.items() if is_rounded(name)},
+        file,
+    )
+    return folder
+
+
+def unseen_text(folder):
+    (folder / "unseen.txt").write_text("Rounding twice is not rounding o")
+    return folder / "unseen.txt"
+
+
 def kl_vs_fp32(run, model, folder):
-    rounded = shutil.copytree(model, folder / "rounded")
-    tensors = load_file(rounded / "model.safetensors")
-    coarse = {name: (np.round(x * 64) / 64).astype(x.dtype) for name, x in tensors.items()}
-    save_file(coarse, rounded / "model.safetensors")
-    done = run(**TEXT, regimes=[NARROW_CACHE], candidates=[rounded])
-    assert (done.summary.kl_mean[1:] > 1e-6).all()
-    assert ("routing" in done.tables) == any(".experts." in name for name in tensors)
+    done = run(**TEXT, regimes=[NARROW_CACHE], candidates=[rounded(model, folder / "rounded")])
+    assert (done.summary.kl_mean[1:] > 1e-6).all() and done.table("tensors").kl_estimate.max() > 1e-7
+    assert ("routing" in done.tables) == any(".experts." in name for name in load_file(model / "model.safetensors"))
+    return done
+
+
+def find_mix(run, model, folder):
+    """Each file has spoilt another layer, so the best mix is the original."""
+    files = [rounded(model, folder / str(n), lambda name, n=n: f"layers.{n}." in name) for n in (0, 1)]
+    done = run(**TEXT, verify_text=unseen_text(folder), candidates=files, max_size="1GB")
+    assert done.summary.kl_mean[2] < 1e-10 < 1e-6 < done.summary.kl_mean[:2].min()
     return done
 
 
@@ -79,8 +104,7 @@ def checkpoint_audit(run, model, folder):
 
 
 def find_policy(run, model, folder):
-    (folder / "unseen.txt").write_text("Rounding twice is not rounding o")
-    done = run(**TEXT, verify_text=folder / "unseen.txt", base=NARROW_CACHE, kl_budget=1.0)
+    done = run(**TEXT, verify_text=unseen_text(folder), base=NARROW_CACHE, kl_budget=1.0)
     assert done.summary.kl_mean[1] > 1e-6 and done.summary.meets_budget.all()
     return done
 

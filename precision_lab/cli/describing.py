@@ -23,7 +23,7 @@ from precision_lab.studies.experiments import (
     nest,
     parse_overrides,
 )
-from precision_lab.studies.keys import DeviceMemory, Location, Mesh, Platform, Regimes
+from precision_lab.studies.keys import Location, Mesh, Platform, Regimes, Size
 from precision_lab.studies.throughput.keys import Shape
 from precision_lab.yaml_files import names_yaml_file, read_mapping
 
@@ -78,7 +78,7 @@ def explain_verb(words: Sequence[str]) -> int:
 class _DoctorKeys(Record):
     platform: Platform = None
     model: Location | None = None
-    device_memory: DeviceMemory = None
+    device_memory: Size | None = None
 
 
 class _TargetKeys(Shape):

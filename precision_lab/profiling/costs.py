@@ -3,14 +3,14 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
 from precision_lab.data.windows import Window, make_batches
-from precision_lab.models.staged import Architecture, forward, opening_stream, shapes_of, weights_of
+from precision_lab.models.staged import Architecture, Stream, opening_stream, shapes_of
 from precision_lab.numerics.dtypes import is_float
 from precision_lab.numerics.formats import Format
 from precision_lab.numerics.presets import get_regime
@@ -55,6 +55,11 @@ class Costs:
             if how is Treatment.AS_WRITTEN and (fmt := format_of(get_regime("fp32"), op, operands)) and fmt.bits < 32:
                 self.written[op.site] = fmt
         return handler(op, operands)
+
+    def include(self, part: "Costs", scope: str = "") -> None:
+        """Adds those of a part that lies in `scope`."""
+        for field_name in ("flops", "weights", "values", "terms", "written_fp8_terms", "written"):
+            getattr(self, field_name).update({site.under(scope): x for site, x in getattr(part, field_name).items()})
 
     def flop_share(self, rule: Rule) -> float:
         return _share(self.flops, rule.matches)
@@ -106,28 +111,41 @@ class Costs:
 
 
 def count_costs(model: Architecture, window: Window) -> Costs:
+    """Stages that are alike, and that take the same shapes, are traced once."""
     (batch,) = make_batches([window])
-    weights = shapes_of(weights_of(model))
-    return _costs_of(functools.partial(forward, model), weights, opening_stream(batch), tokens=batch.size)
+    costs, stream = Costs(tokens=batch.size), opening_stream(batch)
+    traced: dict[Hashable, tuple[Costs, Stream]] = {}
+    for stage in model.stages:
+        entering = stage.entering(stream)
+        key = stage.apply, tuple(x.shape for x in jax.tree.leaves(entering))
+        if key not in traced:
+            traced[key] = _traced(stage.apply, shapes_of(stage.weights), entering)
+        part, stream = traced[key]
+        costs.include(part, stage.scope)
+    costs.include(_of_head(model, stream.hidden))
+    return costs
 
 
 def count_weights(model: Architecture) -> Costs:
     """Only the `weights` of `count_costs`, and far sooner: each kind of stage is traced once."""
     costs = Costs()
     stages = map_stages(
-        lambda stage: _costs_of(stage.apply, shapes_of(stage.weights), example_stream(model, stage)), model
+        lambda stage: _traced(stage.apply, shapes_of(stage.weights), example_stream(model, stage))[0], model
     )
-    hidden, rows = example_head_inputs(model)
-    head = _costs_of(lambda rows, hidden: model.head(hidden, rows), rows, hidden)  # parameters go first
-    for scope, part in [*stages, ("", head)]:
+    for scope, part in [*stages, ("", _of_head(model, example_head_inputs(model)[0]))]:
         costs.weights.update({site.under(scope): n for site, n in part.weights.items()})
     return costs
 
 
-def _costs_of(fn: Callable[..., Any], *args: Any, tokens: int = 1) -> Costs:
-    costs = Costs(tokens=tokens)
-    jax.eval_shape(functools.partial(call_in, get_regime("fp32"), fn, tap=costs.count), *args)
-    return costs
+def _of_head(model: Architecture, hidden: Any) -> Costs:
+    rows = example_head_inputs(model)[1]
+    return _traced(lambda rows, hidden: model.head(hidden, rows), rows, hidden)[0]  # parameters go first
+
+
+def _traced(fn: Callable[..., Any], *args: Any) -> tuple[Costs, Any]:
+    """Its costs, and the shapes of its results."""
+    costs = Costs()
+    return costs, jax.eval_shape(functools.partial(call_in, get_regime("fp32"), fn, tap=costs.count), *args)
 
 
 def _terms(op: Operation) -> int:

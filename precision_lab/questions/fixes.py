@@ -16,7 +16,7 @@ from precision_lab.numerics.rules import Rule
 from precision_lab.profiling.costs import Costs
 from precision_lab.questions.judge import Judged
 from precision_lab.questions.reasons import ShortSearch
-from precision_lab.questions.search import Search
+from precision_lab.questions.search import Piece, Search
 from precision_lab.subjects.subject import Evidence, Subject
 
 _WORTH_CONFINING = 0.01  # of a checkpoint's matmul FLOPs
@@ -47,7 +47,8 @@ class Fix:
     fixed: Checked
     variants: Sequence[Checked]  # what the held-out check added
     parts: Sequence[Rule]  # that were promoted
-    caused: Mapping[Rule, float]  # the error of each part that was tried, with it alone narrow
+    caused: Mapping[Rule, float]  # for a checkpoint, the error of each part with it alone narrow
+    scores: Mapping[Piece, float]  # the estimated error of each of a checkpoint's tensors
     costs: Costs
     tight: pd.DataFrame  # the operations that other inputs could still overflow
     examined: Judged | None  # the fix on what the search saw, for a subject that has guesses and witnesses
@@ -91,9 +92,9 @@ def find_fix(subject: Subject, base: Regime, to: Format, held_out: HeldOut | Non
         unseen = [Judged.of(measured, limits) for measured in held_out([fp32, base, regime]).measurements]
         fp32_row, base_row, fixed_row = map(Checked.also_on, [fp32_row, base_row, fixed_row], unseen)
         variants = [Checked(row.regime, math.nan, not doubts, doubts).also_on(row) for row in unseen[3:]]
-    # For a function each part is a compilation, which is not spent where there is nothing to mend.
-    caused = search.caused if subject.is_staged or search.error([]) > limits.budget else {}
-    return Fix(fp32_row, base_row, fixed_row, variants, parts, caused, costs, search.near_the_ceiling(parts), examined)
+    caused = search.caused if subject.is_staged else {}  # for a function, each part would be a compilation
+    tight = search.near_the_ceiling(parts)
+    return Fix(fp32_row, base_row, fixed_row, variants, parts, caused, search.scores, costs, tight, examined)
 
 
 def _nan_for_infinity(error: float) -> float:

@@ -1,23 +1,43 @@
-"""The one search: the cheapest parts of a subject to promote, so that a regime meets the budget."""
+"""The one search: the cheapest parts of a subject to promote, so that a regime meets the budget.
+
+Probes say which parts overflow, and a backward pass scores a checkpoint's tensors. Both only suggest what to try:
+whatever the search returns, it has measured.
+"""
 
 import functools
 import glob
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from precision_lab.analysis.budgets import BROKEN_KL, HEADROOM
-from precision_lab.analysis.ranges import operations
+from precision_lab.analysis.knapsack import cheap_cover
+from precision_lab.analysis.ranges import COLUMNS, operations
+from precision_lab.analysis.ranking import nan_as_worst
 from precision_lab.analysis.verdicts import near_ceiling
 from precision_lab.numerics.formats import Format
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
 from precision_lab.numerics.sites import Site
-from precision_lab.subjects.parts import errors_caused, lines_to_try, parts_to_try, promoted
+from precision_lab.progress import announce
+from precision_lab.questions.allowances import AIM, Attempt, next_allowance
+from precision_lab.streaming.headroom import can_overflow
+from precision_lab.subjects.causes.by_part import sites_of
+from precision_lab.subjects.parts import errors_caused, in_layers, lines_to_try, parts_to_try, promoted
 from precision_lab.subjects.subject import Measure, Subject
 
 _MOST_CHUNKS = 8
+_TIGHT = ["scope", "op", "format", "peak", "headroom"]
+
+
+class Piece(NamedTuple):
+    """A part, or where it is a kind of tensor, the one of that kind at `site`."""
+
+    part: Rule
+    site: Site | None = None
 
 
 def is_coarser(regime: Regime, site: Site, than: Format) -> bool:
@@ -36,47 +56,154 @@ class Search:
 
     def __init__(self, subject: Subject, base: Regime, to: Format, measure: Measure | None = None) -> None:
         self.subject, self.base, self.to = subject, base, to
-        self.budget, self.price = subject.limits.budget, subject.price
+        self.budget, self.price = subject.limits.budget, functools.cache(subject.price)
         self._measure, survey = measure or subject.errors, subject.survey(base)
         self.sites = list(survey.written if base.as_written else survey.sites)
-        narrow = list(filter(base.narrows, self.sites))
-        self.parts = lines_to_try(self.sites) if base.as_written else parts_to_try(subject, narrow, self.sites)
-        self._ranges = functools.cache(lambda: subject.fp32_ranges(base))
+        self._narrow = list(filter(base.narrows, self.sites))
+        self.parts = lines_to_try(self.sites) if base.as_written else parts_to_try(subject, self._narrow, self.sites)
+        self._coarse = [site for site in self.sites if base.as_written or is_coarser(base, site, to)]
+        self._may_overflow = can_overflow(base) or can_overflow(promoted(base, self.parts, to)) or bool(survey.written)
+        self._tried: set[Regime] = set()
+        self._near_ceiling = functools.cache(self._probe)
 
-    @functools.cached_property
-    def caused(self) -> dict[Rule, float]:
-        """The error that each part causes, by which the search orders them."""
-        return errors_caused(self.base, self.parts, self._measure)
+    def cheapest(self, is_costly: Callable[[Rule], bool] = lambda part: True) -> list[Rule]:
+        """Parts that meet the budget, the costly ones in as few layers as will do; or else the best on the way."""
+        self.near_the_ceiling([])  # first, as a probed pass takes the most memory
+        if self.error([]) <= self.budget:
+            return []
+        if (suspects := self._overflowing()) and self.error(suspects) <= self.budget:
+            return self._trimmed(suspects, is_costly)
+        return self._tensor_by_tensor() or self._trimmed(self._gathered(), is_costly)
 
     def error(self, parts: Iterable[Rule]) -> float:
-        return self._measure([promoted(self.base, parts, self.to)])[0]
+        regime = promoted(self.base, parts, self.to)
+        if regime not in self._tried:
+            self._tried.add(regime)
+            announce(f"trial {len(self._tried)} of the search")
+        return self._measure([regime])[0]
 
     def fixed(self, parts: Iterable[Rule]) -> Regime:
         return promoted(self.base, parts, self.to).model_copy(update={"name": f"{self.base.name}_fixed"})
 
     def near_the_ceiling(self, parts: Iterable[Rule]) -> pd.DataFrame:
         """The operations, tightest first, that other inputs could well overflow even with `parts` promoted."""
-        tight = near_ceiling(operations(self._ranges(), self._ranges().under(self.fixed(parts))), HEADROOM)
-        return tight[["scope", "op", "format", "peak", "headroom"]].reset_index(drop=True)
+        return self._near_ceiling(self.fixed(parts))[_TIGHT].reset_index(drop=True)
 
-    def cheapest(self, is_costly: Callable[[Rule], bool] = lambda part: True) -> list[Rule]:
-        """Parts that meet the budget with none to spare, the costly ones in as few layers as will do."""
-        at_risk = set(self.near_the_ceiling([]).scope)  # first, as a probed pass takes the most memory
-        chosen = self.prune(self.gather())
-        target = self.budget / 2  # the rest is kept for text that is not seen
-        for part in list(filter(is_costly, chosen)) if self.error(chosen) <= target else []:
-            chosen = self.confine(chosen, part, at_risk, target)
-        return self.prune(chosen)
+    @functools.cached_property
+    def scores(self) -> dict[Piece, float]:
+        """The estimated error of each tensor that promoting could help. A function has none."""
+        products = [site for site in self._narrow if {"linear", "matmul"} <= set(site.roles)]
+        products = [site for site in products if "router" not in site.roles]  # no gradient shows a change of experts
+        pieces = [Piece(part, site) for part in self._helpful for site in products if part.matches(site)]
+        by_scope = self.subject.tensor_errors(self.base) if pieces else {}
+        unscored = {piece.part for piece in pieces if piece.site and piece.site.scope not in by_scope}
+        return {
+            piece: nan_as_worst(by_scope[piece.site.scope])
+            for piece in pieces
+            if piece.site and piece.part not in unscored and piece.part.role in (None, "head")
+        }
 
-    def gather(self) -> list[Rule]:
-        """Adds parts, most error for their price first, until the budget holds; or else the best on the way."""
-        if self.error([]) <= self.budget:
+    @functools.cached_property
+    def caused(self) -> dict[Rule, float]:
+        """The error of each part that promoting could help, with it alone narrow. For tensors, their scores' sum."""
+        scored: dict[Rule, float] = {}
+        for piece, score in self.scores.items():
+            scored[piece.part] = scored.get(piece.part, 0) + score
+        others = [part for part in self._helpful if part not in scored]
+        announce(f"measuring {len(others)} parts, each alone")
+        found = scored | errors_caused(self.base, self.parts, self._measure, of=others)
+        return {part: found[part] for part in self._helpful}
+
+    @functools.cached_property
+    def _helpful(self) -> list[Rule]:
+        return [part for part in self.parts if self._may_overflow or self._gains_digits(part)]
+
+    def _gains_digits(self, part: Rule) -> bool:
+        return any(map(part.matches, self._coarse))
+
+    @functools.cached_property
+    def _at_risk(self) -> set[str]:
+        """The scopes that are near their ceiling. They stay promoted, whether or not this text needs it."""
+        return set(self.near_the_ceiling([]).scope)
+
+    def _probe(self, regime: Regime) -> pd.DataFrame:
+        """The operations near their ceiling. No probe is run where every format has FP32's range."""
+        if not self._may_overflow:
+            return pd.DataFrame(columns=COLUMNS)
+        ranges = self.subject.fp32_ranges(self.base)
+        return near_ceiling(operations(ranges, ranges.under(regime)), HEADROOM)
+
+    def _overflowing(self) -> list[Rule]:
+        """The parts that hold a value beyond their format's range, if the base is broken."""
+        if self.base.as_written or self.error([]) < BROKEN_KL:
             return []
+        table = self._near_ceiling(self.fixed([]))
+        rows = table[table.headroom < 1].drop_duplicates(["scope", "roles"])
+        sites = [site for _, row in rows.iterrows() for site in sites_of(row, self._narrow)]
+        return [part for part in self.parts if any(map(part.matches, sites))]
+
+    def _tensor_by_tensor(self) -> list[Rule]:
+        """Empty if the subject has no scores, or if they lead to no fix."""
+        if not self.scores:
+            return []
+        kinds = {piece.part for piece in self.scores}
+        errors = self.scores | {Piece(part): error for part, error in self.caused.items() if part not in kinds}
+        overflowing = {piece.part for piece, error in errors.items() if math.isinf(error)}
+        needed = {
+            piece
+            for piece, error in errors.items()
+            if math.isinf(error) or (piece.part in overflowing and piece.site and piece.site.scope in self._at_risk)
+        }
+        optional = {
+            piece: error
+            for piece, error in errors.items()
+            if piece not in needed and (error >= BROKEN_KL or self._gains_digits(piece.part))
+        }
+        prices = {piece: self._price_of(piece) for piece in optional}
+
+        def attempt(allowance: float) -> Attempt:
+            chosen = cheap_cover(optional, prices, allowance)
+            left = sum(error for piece, error in optional.items() if piece not in chosen)
+            rules = self._rules_for(needed | chosen)
+            return Attempt(rules, sum(map(prices.__getitem__, chosen)), left, self.error(rules))
+
+        attempts = [attempt(math.inf)]
+        while (allowance := next_allowance(attempts, self.budget)) is not None:
+            attempts.append(attempt(allowance))
+        for target in (AIM * self.budget, self.budget):
+            if within := [each for each in attempts if each.error <= target]:
+                rules = min(within, key=lambda each: each.price).rules
+                return self._pruned(rules, target, among=[part for part in self.caused if part not in kinds])
+        return []
+
+    def _price_of(self, piece: Piece) -> float:
+        if piece.site is None:
+            return self.price(piece.part)
+        costs = self.subject.costs()
+        counts = costs.weights if self.base.quantises_weights else costs.flops  # they differ for experts
+        return counts[piece.site] / counts.total()
+
+    def _rules_for(self, pieces: Collection[Piece]) -> list[Rule]:
+        """One for each part, confined to the layers of its pieces."""
+
+        def layers(part: Rule, among: Iterable[Piece]) -> set[int | None]:
+            sites = (piece.site for piece in among if piece.part == part and piece.site)
+            return {self.subject.layer_of(site.scope).number for site in sites}
+
+        rules = []
+        for part in self.parts:
+            if any(piece.part == part for piece in pieces):
+                chosen = layers(part, pieces)
+                is_whole = chosen == layers(part, self.scores)
+                rules.append(part if is_whole else in_layers(part, {n for n in chosen if n is not None}))
+        return rules
+
+    def _gathered(self) -> list[Rule]:
+        """Adds parts, most error for their price first, until the budget holds; or else the best on the way."""
         caused = self.caused
         order = sorted(caused, key=lambda part: -caused[part] / self.price(part))
         # What gains no digits, as FP16 does not from BF16, can only gain range.
-        coarse = [site for site in self.sites if self.base.as_written or is_coarser(self.base, site, self.to)]
-        order = [part for part in order if caused[part] >= BROKEN_KL or any(map(part.matches, coarse))]
+        order = [part for part in order if caused[part] >= BROKEN_KL or self._gains_digits(part)]
         tried: list[list[Rule]] = [[]]
         for count in range(1, len(order) + 1):
             if sum(caused[part] for part in order[count:]) <= 2 * self.budget:  # errors roughly add up
@@ -85,39 +212,46 @@ class Search:
                     break
         return min(tried, key=self.error)
 
-    def prune(self, parts: Sequence[Rule]) -> list[Rule]:
-        """Drops parts, dearest first, until each that is left is needed."""
-        target = max(self.budget, self.error(parts))
-        for part in sorted(parts, key=self.price, reverse=True):
+    def _trimmed(self, parts: Sequence[Rule], is_costly: Callable[[Rule], bool]) -> list[Rule]:
+        """Only the parts that the budget needs, and the costly ones only in the layers that need them."""
+        chosen = self._pruned(parts, self.budget, among=parts)
+        target = self.budget / 2  # the rest is kept for text that is not seen
+        if self.error(chosen) <= target:
+            for part in list(filter(is_costly, chosen)):
+                chosen = self._confined(chosen, part, target)
+        return chosen
+
+    def _pruned(self, parts: Sequence[Rule], target: float, among: Collection[Rule]) -> list[Rule]:
+        """Drops those of `parts` that are `among` these, dearest first, until each that is left is needed."""
+        target = max(target, self.error(parts))
+        for part in sorted((part for part in parts if part in among), key=self.price, reverse=True):
             if self.error(rest := [other for other in parts if other != part]) <= target:
-                return self.prune(rest)
+                return self._pruned(rest, target, among)
         return list(parts)
 
-    def confine(self, parts: Sequence[Rule], part: Rule, at_risk: set[str], target: float) -> list[Rule]:
-        """Confines `part` to the layers that need it for an error within `target`.
-
-        A scope in `at_risk` is near its ceiling, and stays promoted whether or not this text needs it.
-        """
+    def _confined(self, parts: Sequence[Rule], part: Rule, target: float) -> list[Rule]:
+        """With `part` in just the layers that need it for an error within `target`."""
         matched = list(filter(part.matches, self.sites))
         is_cache = part.role == "kv_cache"
         if "*" not in (pattern := part.scope or (self._in_every_layer(matched) if is_cache else "")):
             return list(parts)
         scopes = {n: site.scope for site in matched if (n := self.subject.layer_of(site.scope).number) is not None}
+        at_risk = {n for n, scope in scopes.items() if scope in self._at_risk}
 
         def only(layers: set[int]) -> list[Rule]:
-            listed = ",".join(map(str, sorted(layers)))
-            scope = pattern.replace("*", f"{{{listed}}}" if len(layers) > 1 else listed)
-            confined = part.model_copy(update={"scope": scope})
+            confined = in_layers(part.model_copy(update={"scope": pattern}), layers)
             return [confined if other == part and len(layers) < len(scopes) else other for other in parts]
 
         def thinned(layers: set[int]) -> set[int]:
-            kept, spare = layers, [n for n in sorted(layers) if scopes[n] not in at_risk]
+            kept, spare = layers, sorted(layers - at_risk)
             for chunk in np.array_split(spare, _MOST_CHUNKS):
                 if (fewer := kept - set(chunk)) and self.error(only(fewer)) <= target:
                     kept = fewer
             # Each layer's cache costs memory for every token, so the chunks that stay are cut finer.
             return thinned(kept) if is_cache and kept != layers and len(spare) > _MOST_CHUNKS else kept
 
+        if at_risk and self.error(only(at_risk)) <= target:
+            return only(at_risk)
         return only(thinned(set(scopes)))
 
     def _in_every_layer(self, sites: Sequence[Site]) -> str:

@@ -49,7 +49,7 @@ def _read_regimes(specs: Any) -> tuple[Regime, ...]:
     return regimes
 
 
-DeviceMemory = Annotated[pydantic.ByteSize, AfterValidator(_has_a_unit)] | None
+Size = Annotated[pydantic.ByteSize, AfterValidator(_has_a_unit)]
 Switch = Annotated[Literal["auto"] | bool, PlainValidator(_read_switch)]
 Platform = Annotated[Literal["cpu", "gpu", "tpu"] | None, Lowered]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: str(v) if isinstance(v, os.PathLike) else v)]
@@ -122,7 +122,7 @@ class SpreadConfig(StudyConfig):
 class PlannedConfig(SpreadConfig):
     """A study that cuts its work to the device's memory."""
 
-    device_memory: DeviceMemory = Field(
+    device_memory: Size | None = Field(
         None, description="The memory to plan for, as in 80GB; by default an accelerator's own, and on a CPU one block"
     )
     three_pass: Switch = Field(
@@ -163,8 +163,22 @@ def _read_candidates(specs: Any) -> list[Any]:
     return [{"model": spec} if isinstance(spec, str | os.PathLike) else spec for spec in specs]
 
 
+Candidates = Annotated[tuple[CandidateKeys, ...], BeforeValidator(_read_candidates)]
+
+
+def check_row_names(candidates: Sequence[CandidateKeys], taken: Sequence[str]) -> None:
+    names = list(taken)
+    for candidate in candidates:
+        if candidate.label in names:
+            raise InputError(
+                f"Two rows would be named {candidate.label!r}. Give the candidate a name of its own, "
+                f"as in 'candidates=[{{model: {candidate.model}, name: mine}}]'."
+            )
+        names.append(candidate.label)
+
+
 class CandidatesConfig(RegimesConfig):
-    candidates: Annotated[tuple[CandidateKeys, ...], BeforeValidator(_read_candidates)] = Field(
+    candidates: Candidates = Field(
         (),
         description="Other checkpoints of the same model: hub names, folders or .gguf files, "
         "or {model: X, regime: bf16, name: Y}",
@@ -176,14 +190,7 @@ class CandidatesConfig(RegimesConfig):
     @pydantic.model_validator(mode="after")
     def _names_each_row_once(self) -> Self:
         _read_regimes(self.regimes_used())
-        names = [regime.name for regime in self.regimes]
-        for candidate in self.candidates:
-            if candidate.label in names:
-                raise InputError(
-                    f"Two rows would be named {candidate.label!r}. Give the candidate a name of its own, "
-                    f"as in 'candidates=[{{model: {candidate.model}, name: mine}}]'."
-                )
-            names.append(candidate.label)
+        check_row_names(self.candidates, taken=[regime.name for regime in self.regimes])
         return self
 
 

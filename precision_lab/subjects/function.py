@@ -79,6 +79,9 @@ class FunctionSubject:
 
         return self._measurer(lifting_own_casts)
 
+    def tensor_errors(self, regime: Regime) -> dict[str, float]:
+        return {}  # a function need have neither logits nor a derivative
+
     def operations(self, regimes: Sequence[Regime]) -> list[pd.DataFrame]:
         return list(map(self._operations, regimes))
 

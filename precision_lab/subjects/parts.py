@@ -2,7 +2,7 @@
 
 import functools
 import glob
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from precision_lab.numerics.formats import FP32, Format
 from precision_lab.numerics.regime import Regime
@@ -65,10 +65,21 @@ def promoted(regime: Regime, parts: Iterable[Rule], to: Format = FP32) -> Regime
     return regime.model_copy(update={"rules": (*rules, *regime.rules)})
 
 
-def errors_caused(regime: Regime, parts: Sequence[Rule], measure: Measure) -> dict[Rule, float]:
-    """The KL of each part when it alone is narrow.
+def in_layers(part: Rule, layers: Collection[int]) -> Rule:
+    """A part that has `*` for its layer's number, in just those layers."""
+    listed = ",".join(map(str, sorted(layers)))
+    return part.model_copy(
+        update={"scope": str(part.scope).replace("*", f"{{{listed}}}" if len(layers) > 1 else listed)}
+    )
+
+
+def errors_caused(
+    regime: Regime, parts: Sequence[Rule], measure: Measure, of: Sequence[Rule] | None = None
+) -> dict[Rule, float]:
+    """The KL of each of `parts`, or of each `of` them, when it alone is narrow.
 
     Promoting one part at a time would show nothing behind a NaN, and little behind one large error.
     """
-    alone = [promoted(regime, [other for other in parts if other != part]) for part in parts]
-    return dict(zip(parts, measure(alone), strict=True))
+    asked = parts if of is None else of
+    alone = [promoted(regime, [other for other in parts if other != part]) for part in asked]
+    return dict(zip(asked, measure(alone), strict=True))

@@ -14,7 +14,8 @@ from precision_lab.analysis.ranges import operations
 from precision_lab.analysis.ranking import nan_as_worst
 from precision_lab.analysis.verdicts import Peak, first_fault, least_room
 from precision_lab.data.windows import Window
-from precision_lab.models.staged import StagedModel, layer_of
+from precision_lab.gradients.sensitivity import Change, score_weights
+from precision_lab.models.staged import HEAD, StagedModel, layer_of
 from precision_lab.numerics.presets import fp32_like, get_regime
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
@@ -122,6 +123,14 @@ class StagedSubject:
 
     def trials(self, base: Regime) -> Measure:
         return StagedSubject(self._model, self.sample, self._programs, self.limits).errors
+
+    def tensor_errors(self, regime: Regime) -> dict[str, float]:
+        (scores,) = score_weights(self._model, self._windows, [Change(self._model, regime)], self._programs)
+        by_scope = {HEAD: scores.pop(self._model.head.weight)}
+        for weight, score in scores.items():
+            if weight.role in ("linear", "cross", "experts"):
+                by_scope[weight.scope] = by_scope.get(weight.scope, 0) + score
+        return by_scope
 
     def operations(self, regimes: Sequence[Regime]) -> list[pd.DataFrame]:
         self._probe([*regimes, *map(fp32_like, regimes)])

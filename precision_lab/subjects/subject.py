@@ -108,6 +108,9 @@ class Subject(Comparable, Protocol):
     def trials(self, base: Regime) -> Measure:
         """For finding what is to blame. It may use a sample, and a rule that `base` lacks lifts any cast in its way."""
 
+    def tensor_errors(self, regime: Regime) -> Mapping[str, float]:
+        """By the scope of each layer with weights, an estimate of its error with all else in FP32. It may give none."""
+
     def operations(self, regimes: Sequence[Regime]) -> list[pd.DataFrame]:
         """For each regime, the table of `analysis.ranges.operations`."""
 

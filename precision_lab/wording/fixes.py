@@ -33,17 +33,21 @@ def summary_of(fix: Fix, error: str) -> pd.DataFrame:
     )
 
 
+def whether_it_meets(checked: Checked, budget: float) -> str:
+    if checked.meets_budget:
+        return "yes"
+    errors = [checked.search_error, *([checked.held_out.measurement.error] if checked.held_out else [])]
+    return "unverified" if checked.doubts and all(error <= budget for error in errors) else "no"
+
+
 def display(fix: Fix, summary: pd.DataFrame, budget: float, *, label: str, seen: str, unit: str) -> pd.DataFrame:
     """`label` names the error, `seen` what it was measured on, and `unit` what the activations are counted for."""
 
     def column(checked: Checked, row: Any) -> Cells:
         cells: Cells = {f"{label}, search {seen}": scientific(checked.search_error)}
-        errors = [checked.search_error]
         if checked.held_out:
-            errors.append(checked.held_out.measurement.error)
-            cells[f"{label}, unseen {seen}"] = scientific(errors[-1])
-        is_unverified = bool(checked.doubts) and all(error <= budget for error in errors)
-        cells["meets the budget"] = "yes" if row.meets_budget else "unverified" if is_unverified else "no"
+            cells[f"{label}, unseen {seen}"] = scientific(checked.held_out.measurement.error)
+        cells["meets the budget"] = whether_it_meets(checked, budget)
         if not math.isnan(row.fp32_flop_share):
             cells["matmul FLOPs in FP32"] = f"{row.fp32_flop_share:.1%}"
         if summary.quantized_weight_share.any():

@@ -100,8 +100,34 @@ def test_each_tensor_has_its_error_and_its_bits(run, tiny, halved):
         for name, x in original.items()
     }
     assert rows.relative_error.to_dict() == pytest.approx(expected, rel=1e-5)
-    assert any(f"halved lost most, relative to each tensor's norm, in {HURT} (F16, 10%)" in s for s in run.findings)
+    assert f"By estimate, the largest shares of halved's KL come from {HURT} (F16, 100%)." in run.findings
+    assert rows.kl_estimate[HURT] == pytest.approx(run.summary.kl_mean[2], rel=0.5)
     assert run.summary.bits_per_weight[:3].tolist() == [32, 16, 16]
+
+
+def test_blame_goes_by_what_a_change_does_and_not_by_its_size(copy_checkpoint, tmp_path):
+    up, down = (f"model.layers.0.mlp.{part}_proj.weight" for part in ("up", "down"))
+
+    def original(name, x):
+        if name == up:
+            x[0] = 0
+        return x
+
+    def unread(name, x):
+        if name == down:
+            x[:, 0] *= 100  # which reads only zeros
+        return original(name, x) * x.dtype.type(1.25 if name == HURT else 1)
+
+    def smoothed(name, x):
+        return original(name, x) * x.dtype.type({up: 2, down: 0.5}.get(name, 1))
+
+    model, *others = (rewrite(copy_checkpoint(), change) for change in (original, unread, smoothed))
+    candidates = [{"model": folder, "name": name} for folder, name in zip(others, ["unread", "smoothed"], strict=True)]
+    (tmp_path / "text.txt").write_text(TEXT)
+    run = pl.run("kl_vs_fp32", model=model, text=tmp_path / "text.txt", candidates=candidates, out=tmp_path)
+    rows = run.table("tensors").query("regime == 'unread'").set_index("tensor")
+    assert (rows.relative_error.idxmax(), rows.kl_estimate.idxmax()) == (down, HURT)
+    assert any(each.startswith("smoothed lost most") and "their errors cancel" in each for each in run.findings)
 
 
 def test_weights_are_counted_by_stage_as_in_a_whole_pass(copy_checkpoint):

@@ -93,6 +93,21 @@ def test_the_layer_that_quantising_spoils_is_left_wide(outliers, tmp_path):
     assert f"llama.cpp cannot take this fix. {llama_cpp.remarks}" in run.findings
 
 
+def test_tensors_are_chosen_one_by_one_and_the_stored_fix_has_the_measured_kl(tiny, tmp_path):
+    base = pl.get_regime({"base": "fp32", "recipe": {"weights": {"format": "int6", "block": "row"}}})
+    budget = pl.run("kl_vs_fp32", model=tiny, **SHORT, regimes=[base], out=tmp_path).summary.kl_mean[1] / 2
+    run = pl.run("find_policy", model=tiny, **SHORT, base=base, kl_budget=budget, out=tmp_path)
+    assert 0.5 * budget < run.summary.kl_mean_search[2] <= 0.8 * budget
+    tensors = run.table("tensors")
+    by_kind = tensors.groupby(tensors.scope.str.split(".", n=2).str[2]).is_promoted
+    assert len(tensors) == 21 and (by_kind.nunique() == 2).any()
+    added = run.summary.weight_bytes[2] - run.summary.weight_bytes[1]
+    assert added == pytest.approx(tensors.elements[tensors.is_promoted].sum() * (32 - 6) / 8, abs=1)
+    assert run.table("ranking").is_estimate.all()
+    again = pl.run("kl_vs_fp32", model=tiny, **SHORT, regimes=[run.path / "regime.yaml"], out=tmp_path)
+    assert again.summary.kl_mean[1] == pytest.approx(run.summary.kl_mean_search[2])
+
+
 @pytest.mark.parametrize(("base", "wide"), [("int4", "bf16"), ("nf4", "bf16"), ("mxfp4", "fp32"), ("own.yaml", "bf16")])
 def test_each_recipe_is_a_base(base, wide, tmp_path, monkeypatch):
     def model(weights, x):

@@ -26,5 +26,8 @@ def kl_by_part(ranking: pd.DataFrame) -> Figure:
     return dot_plot(dots, f"mean {KL_LABEL} with this part alone narrow{rest}")
 
 
-_CAPTION = "Each part is measured on the search text, with all other operations in FP32."
+_CAPTION = (
+    "Each part is taken on the search text, with all other operations in FP32. The figure of a kind of linear layer is "
+    "the sum of its tensors' estimates, where the table has is_estimate, and any other is measured."
+)
 CHARTS = [MEANS, Chart(kl_by_part, "ranking", "part kl_alone", "Where the error comes from", _CAPTION)]

@@ -5,39 +5,44 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.numerics.sites import fold_layers
-from precision_lab.report.numbers import scientific
-from precision_lab.runs.findings import with_code
+from precision_lab.questions.fixes import Checked, Fix
+from precision_lab.report.numbers import megabytes, scientific
+from precision_lab.report.tables import by_row
+from precision_lab.runs.findings import Finding
 from precision_lab.studies.commands import next_step
 from precision_lab.studies.find_policy.keys import Config
+from precision_lab.wording.fixes import whether_it_meets
 
 _CAUSES = 3
 
 
-def findings(
+def answer(
     summary: pd.DataFrame, ranking: pd.DataFrame, rules: pd.DataFrame, config: Config, *, widens_cache: bool
 ) -> list[str]:
     _, base, found = summary.itertuples()
-    answer = _answer(base, found, rules, config)
-    causes = ", ".join(f"{row.part} ({_kl(row.kl_alone)})" for row in ranking.head(_CAUSES).itertuples())
-    cause = f"The most error comes from {causes}, each measured with all other operations in FP32."
+    outcome = _outcome(base, found, rules, config)
     if rules.empty:
-        return [answer, cause]
-    kept = "\n".join(f"{row.part}: {row.modules}" for row in rules.itertuples())
-    return [with_code(f"{answer} Keep in {config.promote_to}:", kept), _cost(base, found, rules, widens_cache), cause]
+        return [outcome, *_causes(ranking)]
+    kept = Finding(f"{outcome} Keep in {config.promote_to}:", "\n".join(map(_where, rules.itertuples())))
+    return [kept, _cost(base, found, rules, widens_cache), *_causes(ranking)]
 
 
-def next_steps(stacks: pd.DataFrame, config: Config, regime_file: Path) -> list[str]:
-    keys = {"text": config.verify_text, "regimes": [str(regime_file)]}
-    verifying = next_step("verify it, on this text or on another of yours", "kl_vs_fp32", config, **keys)
-    return [verifying, *(_in_stack(row, config) for row in stacks.itertuples())]
+def brief(fix: Fix, summary: pd.DataFrame, budget: float) -> pd.DataFrame:
+    def cells(checked: Checked, row: Any) -> dict[str, str]:
+        return {
+            "MB": megabytes(row.weight_bytes),
+            "KL, search": scientific(row.kl_mean_search),
+            "KL, unseen": scientific(row.kl_mean),
+            "meets the budget": whether_it_meets(checked, budget),
+        }
+
+    rows: list[Any] = list(summary.itertuples())
+    return by_row({row.regime: cells(fix.rows[row.Index], row) for row in (rows[2], rows[1])}, "regime")
 
 
-def notes(tight: pd.DataFrame, stacks: pd.DataFrame, config: Config) -> list[str]:
-    sentences = [f"The search read {config.text}. It is greedy: every rule is needed, but a cheaper fix may exist."]
-    if stacks.code.any():
-        sentences.append(
-            f"Each stack's KL is on {config.verify_text}, measured here in the formats that its code gives."
-        )
+def cautions(summary: pd.DataFrame, tight: pd.DataFrame, config: Config) -> list[str]:
+    *_, found = summary.itertuples()
+    sentences = [str(found.reason)] if _is_unverified(found, config) else []
     if len(tight):
         sentences.append(
             f"Other text could still overflow {', '.join(fold_layers(tight.scope))}: {tight.scope[0]} stays in "
@@ -46,7 +51,40 @@ def notes(tight: pd.DataFrame, stacks: pd.DataFrame, config: Config) -> list[str
     return sentences
 
 
-def _answer(base: Any, found: Any, rules: pd.DataFrame, config: Config) -> str:
+def next_steps(stacks: pd.DataFrame, config: Config, regime_file: Path) -> list[str]:
+    keys = {"text": config.verify_text, "regimes": [str(regime_file)]}
+    verifying = next_step("verify it, on this text or on another of yours", "kl_vs_fp32", config, **keys)
+    return [verifying, *(_in_stack(row, config) for row in stacks.itertuples())]
+
+
+def notes(stacks: pd.DataFrame, config: Config) -> list[str]:
+    sentences = [f"The search read {config.text}. It is greedy, so a cheaper fix may exist."]
+    if stacks.code.any():
+        sentences.append(
+            f"Each stack's KL is on {config.verify_text}, measured here in the formats that its code gives."
+        )
+    return sentences
+
+
+def _where(rule: Any) -> str:
+    """A list of layers is long, and is given once."""
+    return rule.modules if "{" in rule.part else f"{rule.part}: {rule.modules}"
+
+
+def _causes(ranking: pd.DataFrame) -> list[str]:
+    def cause(row: Any) -> str:
+        about = "an estimated " if row.is_estimate and math.isfinite(row.kl_alone) else ""
+        return f"{row.part} ({about}{_kl(row.kl_alone)})"
+
+    causes = ", ".join(map(cause, ranking.head(_CAUSES).itertuples()))
+    return [f"The most error comes from {causes}, each with all other operations in FP32."] if causes else []
+
+
+def _is_unverified(found: Any, config: Config) -> bool:
+    return found.kl_mean_search <= config.kl_budget and found.kl_mean <= config.kl_budget and not found.meets_budget
+
+
+def _outcome(base: Any, found: Any, rules: pd.DataFrame, config: Config) -> str:
     target, unseen = f"the budget of {scientific(config.kl_budget)}", config.verify_text
     if not found.kl_mean_search <= config.kl_budget:
         way_out = "" if config.promote_to == "fp32" else "with promote_to=fp32, or "
@@ -62,7 +100,7 @@ def _answer(base: Any, found: Any, rules: pd.DataFrame, config: Config) -> str:
     change = f"from {_kl(base.kl_mean)} to {_kl(found.kl_mean)}"
     if not found.meets_budget:
         seen = f"{base.regime} has {_kl(base.kl_mean)}" if rules.empty else f"The fix takes {base.regime} {change}"
-        return f"{seen} on {unseen}, but that it meets {target} is unverified. {found.reason}"
+        return f"{seen} on {unseen}, but that it meets {target} is unverified."
     if rules.empty:
         return f"{base.regime} needs no fix: it meets {target}, with {_kl(base.kl_mean)} on {unseen}."
     return f"The fix takes {base.regime} {change}, within {target}, on {unseen}, which the search did not see."
@@ -91,7 +129,7 @@ def _in_stack(row: Any, config: Config) -> str:
     verdict = "within the budget" if row.kl_mean <= config.kl_budget else "over the budget"
     if row.kl_mean <= config.kl_budget and not row.meets_budget:
         verdict = "which is unverified against the budget"
-    return with_code(f"In {row.stack}, this gives {_kl(row.kl_mean)}{size}, {verdict}. {row.remarks}", row.code)
+    return Finding(f"In {row.stack}, this gives {_kl(row.kl_mean)}{size}, {verdict}. {row.remarks}", row.code)
 
 
 def _kl(value: Any) -> str:

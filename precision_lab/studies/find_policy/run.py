@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from precision_lab.analysis.budgets import Limits
-from precision_lab.data.texts import open_text
 from precision_lab.errors import InputError
 from precision_lab.models.staged import StagedModel
 from precision_lab.numerics.formats import get_format
@@ -13,15 +12,16 @@ from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
 from precision_lab.numerics.sites import Site, fold_layers
 from precision_lab.profiling.costs import Costs
+from precision_lab.progress import announce
 from precision_lab.questions.fixes import Fix, find_fix
 from precision_lab.streaming.programs import Programs
 from precision_lab.streaming.residence import placed
 from precision_lab.studies.base import Context, Outcome
-from precision_lab.studies.find_policy import stacks
-from precision_lab.studies.find_policy.findings import findings, next_steps, notes
+from precision_lab.studies.find_policy import findings, stacks
 from precision_lab.studies.find_policy.keys import Config
 from precision_lab.studies.find_policy.stacks.fix import CheckpointFix, Inexpressible, Translation
-from precision_lab.studies.inputs import describe_plan, open_inputs, other_text
+from precision_lab.studies.inputs import describe_plan
+from precision_lab.studies.unseen_text import open_two_texts
 from precision_lab.subjects.staged import StagedSubject
 from precision_lab.subjects.subject import Evidence
 from precision_lab.wording import fixes as wording
@@ -30,12 +30,7 @@ _REGIME_FILE = "regime.yaml"
 
 
 def run(config: Config, context: Context) -> Outcome:
-    verifying = config.text_spec._replace(name=config.verify_text)
-    open_text(*verifying)  # a fault in either text shows before the model loads
-    inputs = open_inputs(config.model, config.text_spec, config.seq_len, backend=context.backend)
-    unseen, about_unseen = other_text(inputs, verifying, config.seq_len)
-    if {w.text.tobytes() for w in inputs.windows} & {w.text.tobytes() for w in unseen if len(w.text) > 16}:
-        raise InputError("text and verify_text overlap. Give verify_text= a text that the search does not see.")
+    inputs, unseen, about_unseen = open_two_texts(config, config.verify_text, context.backend)
     model, programs = placed(inputs.pretrained, context.backend), Programs(inputs.pretrained, context.backend)
     limits, to = Limits(config.kl_budget), get_format(config.promote_to)
     if not any(map(config.base.narrows, programs.sites)):
@@ -53,6 +48,7 @@ def run(config: Config, context: Context) -> Outcome:
     def on_unseen_text(regimes: Sequence[Regime]) -> Evidence:
         """One pass serves what each stack makes of the fix too."""
         context.progress(0.5)
+        announce("verifying the fix")
         translations = [offer for offer in offers_for(regimes[-1]).values() if isinstance(offer, Translation)]
         table = stacks.measure(
             model, unseen, regimes, translations, programs, lambda share: context.progress(share / 5)
@@ -62,23 +58,48 @@ def run(config: Config, context: Context) -> Outcome:
 
     fix = find_fix(subject, config.base, to, on_unseen_text)
     summary = wording.summary_of(fix, "kl_mean")
-    worst_first = sorted(fix.caused, key=lambda part: -fix.caused[part])
-    ranking = _describe(worst_first, programs.sites, model, fix.costs)
-    ranking["kl_alone"] = pd.Series([fix.caused[part] for part in worst_first]).replace(math.inf, math.nan)
+    ranking = _ranking(fix, programs.sites, model)
     rules = _describe(fix.parts, programs.sites, model, fix.costs).assign(format=config.promote_to)
     in_stacks = _in_stacks(offers_for(fix.regime), fix)
     context.folder.write(_REGIME_FILE, fix.regime.to_yaml().encode())
+    tables = {"summary": summary, "ranking": ranking, "rules": rules, "tight": fix.tight, "stacks": in_stacks}
+    if fix.scores:
+        tables["tensors"] = _tensors(fix, model)
+    widens_cache = any(part.role == "kv_cache" for part in fix.parts)
     return Outcome(
-        tables={"summary": summary, "ranking": ranking, "rules": rules, "tight": fix.tight, "stacks": in_stacks},
+        tables=tables,
         display=wording.display(fix, summary, config.kl_budget, label="KL mean", seen="text", unit="token"),
-        answer=findings(
-            summary, ranking, rules, config, widens_cache=any(part.role == "kv_cache" for part in fix.parts)
-        ),
-        next_steps=next_steps(in_stacks, config, context.folder.path / _REGIME_FILE),
-        notes=notes(fix.tight, in_stacks, config),
+        brief=findings.brief(fix, summary, config.kl_budget),
+        answer=findings.answer(summary, ranking, rules, config, widens_cache=widens_cache),
+        cautions=findings.cautions(summary, fix.tight, config),
+        next_steps=findings.next_steps(in_stacks, config, context.folder.path / _REGIME_FILE),
+        notes=findings.notes(in_stacks, config),
         identity=inputs.identity
         | describe_plan(model, unseen, context.backend, len(fix.rows) + len(fix.variants))
         | {"verify_text": about_unseen, "regimes": [row.regime.to_dict() for row in fix.rows]},
+    )
+
+
+def _ranking(fix: Fix, sites: Sequence[Site], model: StagedModel) -> pd.DataFrame:
+    worst_first = sorted(fix.caused, key=lambda part: -fix.caused[part])
+    scored = {piece.part for piece in fix.scores}
+    return _describe(worst_first, sites, model, fix.costs).assign(
+        kl_alone=pd.Series([fix.caused[part] for part in worst_first], dtype=float).replace(math.inf, math.nan),
+        is_estimate=[part in scored for part in worst_first],
+    )
+
+
+def _tensors(fix: Fix, model: StagedModel) -> pd.DataFrame:
+    scores = {piece.site: score for piece, score in fix.scores.items() if piece.site}
+    return pd.DataFrame(
+        {
+            "scope": site.scope,
+            "module": model.module_name(site.scope),
+            "elements": fix.costs.weights[site],
+            "kl_estimate": math.nan if math.isinf(score) else score,
+            "is_promoted": any(part.matches(site) for part in fix.parts),
+        }
+        for site, score in sorted(scores.items(), key=lambda item: -item[1])
     )
 
 

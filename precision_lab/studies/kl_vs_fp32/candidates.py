@@ -7,29 +7,32 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.paired import neighbours
-from precision_lab.analysis.ranking import worst
+from precision_lab.devices.compiler import Backend
 from precision_lab.models.staged import count_parameters, weights_of
 from precision_lab.models.stored.tensors import UNQUANTISED
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import count_weights
-from precision_lab.report.numbers import percent
 from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.base import Outcome
 from precision_lab.studies.candidates import Opened
 from precision_lab.studies.inputs import Inputs
+from precision_lab.studies.kl_vs_fp32.blame import blame_tensors
 from precision_lab.studies.kl_vs_fp32.findings import display
 from precision_lab.studies.kl_vs_fp32.keys import Config
+from precision_lab.studies.kl_vs_fp32.next_steps import mix_them
 from precision_lab.studies.kl_vs_fp32.ranking import about_files, about_pairs, ranked
 from precision_lab.studies.scale_faults import about_scales
 from precision_lab.wording.verdicts import joined
 
-_ABOUT_SIZES = (
+ABOUT_SIZES = (
     "A size is that of the weights as stored, in MB of 10⁶ bytes. A file is larger by its header, which in GGUF holds "
     "the tokenizer."
 )
 
 
-def with_candidates(outcome: Outcome, inputs: Inputs, config: Config, candidates: Sequence[Opened]) -> Outcome:
+def with_candidates(
+    outcome: Outcome, inputs: Inputs, config: Config, candidates: Sequence[Opened], backend: Backend
+) -> Outcome:
     costs = count_weights(inputs.pretrained)
     parameters = count_parameters(weights_of(inputs.pretrained).values())
 
@@ -44,7 +47,7 @@ def with_candidates(outcome: Outcome, inputs: Inputs, config: Config, candidates
     ]
     bits, stored = zip(*sizes, strict=True)
     summary = outcome.tables["summary"].assign(bits_per_weight=bits, bytes=stored)
-    tensors = pd.concat([candidate.tensors(inputs.pretrained) for candidate in candidates], ignore_index=True)
+    tensors, losses = blame_tensors(inputs, candidates, outcome.tables["positions"], backend)
     faults = [sentence for candidate in candidates for sentence in about_scales(candidate, inputs.pretrained)]
     needs_mending = faults or any(each.other_settings or each.fused_from for each in candidates)
     pairs = neighbours(outcome.tables["positions"].query("regime != 'fp32'"))
@@ -56,10 +59,10 @@ def with_candidates(outcome: Outcome, inputs: Inputs, config: Config, candidates
         display=display(summary),
         brief=ranked(summary, pairs),
         answer=outcome.answer if summary.nonfinite_positions[0] else [*on_files, *outcome.answer],
-        cautions=[*outcome.cautions, *_remarks(candidates), *faults, *_about_gate(summary, config.fail_on)],
-        details=[*about_pairs(pairs), *outcome.details, *_losses(tensors)],
-        next_steps=[] if needs_mending else outcome.next_steps,
-        notes=[*outcome.notes, _ABOUT_SIZES, *_about_gguf(candidates)],
+        cautions=[*outcome.cautions, *about_quirks(candidates), *faults, *_about_gate(summary, config.fail_on)],
+        details=[*about_pairs(pairs), *outcome.details, *losses],
+        next_steps=[] if needs_mending else [*mix_them(files, config), *outcome.next_steps],
+        notes=[*outcome.notes, ABOUT_SIZES, *about_gguf(candidates)],
         identity={**outcome.identity, "candidates": {each.name: each.identity() for each in candidates}},
     )
 
@@ -74,7 +77,7 @@ def about_model(identity: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _remarks(candidates: Sequence[Opened]) -> list[str]:
+def about_quirks(candidates: Sequence[Opened]) -> list[str]:
     """Files of one maker share their quirks, which are told once."""
     alike: dict[tuple[str, ...], list[Opened]] = {}
     for candidate in candidates:
@@ -93,21 +96,10 @@ def _about_gate(summary: pd.DataFrame, fail_on: str | None) -> list[str]:
     return [f"fail_on={fail_on} stops at {listed}."] if at_fault else []
 
 
-def _about_gguf(candidates: Sequence[Opened]) -> list[str]:
+def about_gguf(candidates: Sequence[Opened]) -> list[str]:
     if not any(candidate.pretrained.source.ggufs for candidate in candidates):
         return []
     return [
         "A GGUF file's weights are decoded and multiplied in its regime. llama.cpp's own kernels also round "
         "activations, which adds to the KL: exp=engine_mismatch measures a running server."
     ]
-
-
-def _losses(tensors: pd.DataFrame) -> list[str]:
-    def about(name: str, rows: pd.DataFrame) -> str:
-        if (rows.relative_error == 0).all():
-            return f"{name} holds the original's weights exactly."
-        most = worst(rows, rows.relative_error, 3).query("relative_error != 0")
-        listed = (f"{row.tensor} ({row.stored_dtype}, {percent(row.relative_error)})" for row in most.itertuples())
-        return f"{name} lost most, relative to each tensor's norm, in {', '.join(listed)}."
-
-    return [about(str(name), rows) for name, rows in tensors.groupby("regime", sort=False)]

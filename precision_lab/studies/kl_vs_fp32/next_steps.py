@@ -1,5 +1,6 @@
 """What to run after a comparison."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from precision_lab.numerics.regime import Regime
 from precision_lab.questions.judge import Judged
 from precision_lab.runs.verdicts import OVER_BUDGET
 from precision_lab.studies.commands import check_the_weights, find_a_fix, next_step, rules_can_mend
+from precision_lab.studies.find_mix.keys import MIX
 from precision_lab.studies.kl_vs_fp32.keys import Config
 from precision_lab.studies.more_text import ask_on_more_text, on_other_text, unsettled
 from precision_lab.subjects.long_sums import long_sums_among
@@ -25,6 +27,25 @@ def next_steps(summary: pd.DataFrame, judged: Sequence[Judged], config: Config, 
     if any(verdict in OVER_BUDGET for verdict in verdicts.values()):
         return [_after_a_fault(verdicts, config, summary.positions[0]), *on_an_h100]
     return [*on_an_h100, *_for_more_evidence(summary, config, windows)]
+
+
+def mix_them(files: pd.DataFrame, config: Config) -> list[str]:
+    """For files that were all that was asked about, and that differ in size. `files` are their rows of the summary."""
+    fp32, sizes = get_regime("fp32"), sorted(set(files.bytes))
+    are_plain = config.regimes_used() == (fp32,) and MIX not in list(files.regime)
+    if not are_plain or len(sizes) < 2 or files.nonfinite_positions.any() or len(unsettled(files, config.kl_budget)):
+        return []
+    size = sizes[len(sizes) // 2] if len(sizes) > 2 else sum(sizes) // 2
+    limit = f"{math.ceil(size / 1e6)}MB" if size > 1e7 else str(size)
+    return [
+        next_step(
+            "find the best mix of these files within a size",
+            "find_mix",
+            config,
+            candidates=config.candidates,
+            max_size=limit,
+        )
+    ]
 
 
 def _after_a_fault(verdicts: dict[Regime, str], config: Config, positions: int) -> str:

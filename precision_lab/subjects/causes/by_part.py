@@ -31,7 +31,7 @@ def try_overflow(subject: Subject, regime: Regime, operations: pd.DataFrame, fir
     budget = subject.limits.budget
     sites = list(subject.survey(regime).sites)
     narrow = list(filter(regime.narrows, sites))
-    if not (at_fault := _sites_of(first, narrow)):
+    if not (at_fault := sites_of(first, narrow)):
         return Cause.seen(first)
     measure = subject.trials(regime)
     if (before := measure([regime])[0]) <= budget:  # the fault lies in text that the trials' sample leaves out
@@ -43,7 +43,7 @@ def try_overflow(subject: Subject, regime: Regime, operations: pd.DataFrame, fir
         return Trial(parts, math.nan if math.isinf(left) else left, is_cure(before, left, budget))
 
     rows = overflowing(operations).drop_duplicates(["scope", "roles"])
-    all_at_fault = [site for _, row in rows.iterrows() for site in _sites_of(row, narrow)]
+    all_at_fault = [site for _, row in rows.iterrows() for site in sites_of(row, narrow)]
     in_all_layers = parts_of(at_fault, sites, subject.layer_of)
     layers = {subject.layer_of(site.scope).number for site in all_at_fault if in_all_layers[0].matches(site)}
     alone = trial(parts_of(at_fault, sites)) if len(layers) == 1 else None
@@ -97,7 +97,7 @@ def _most_helpful(regime: Regime, parts: Sequence[Rule], measure: Measure) -> tu
     return best, math.nan if best is None else errors[best]
 
 
-def _sites_of(row: pd.Series, sites: Sequence[Site]) -> list[Site]:
-    """The edge of a fused kernel may have other roles than any operation in its scope."""
+def sites_of(row: pd.Series, sites: Sequence[Site]) -> list[Site]:
+    """Those of an operation. The edge of a fused kernel may have other roles than any operation in its scope."""
     in_scope = [site for site in sites if site.scope == row.scope]
     return [site for site in in_scope if site.roles == tuple(row.roles.split())] or in_scope

@@ -136,6 +136,9 @@ class StepSubject:
     def trials(self, base: Regime) -> Measure:
         return self._passes(base).trials(base)
 
+    def tensor_errors(self, regime: Regime) -> dict[str, float]:
+        return {}
+
     def operations(self, regimes: Sequence[Regime]) -> list[pd.DataFrame]:
         return [self._with_optimizer(regime, *self._passes(regime).operations([regime])) for regime in regimes]
 
