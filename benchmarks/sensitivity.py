@@ -2,8 +2,8 @@
 
     python benchmarks/sensitivity.py MODEL CANDIDATE TEXT [TENSORS [TOKENS]]
 
-It scores every tensor of the candidate on 1,024 tokens by default, picks some evenly from their ranking, and measures the model
-with each of those alone taken from the candidate. With 0 tensors it only scores, and prints the peak memory.
+It scores every tensor of the candidate, and picks some evenly from their ranking. It then measures the model with
+each of those alone taken from the candidate. With 0 tensors it only scores, and prints the peak memory.
 """
 
 import resource
