@@ -16,7 +16,8 @@ from precision_lab.numerics.rules import Rule
 from precision_lab.profiling.costs import Costs
 from precision_lab.questions.judge import Judged
 from precision_lab.questions.reasons import ShortSearch
-from precision_lab.questions.search import Piece, Search
+from precision_lab.questions.search import Search
+from precision_lab.questions.tensors import Piece
 from precision_lab.subjects.subject import Evidence, Subject
 
 _WORTH_CONFINING = 0.01  # of a checkpoint's matmul FLOPs

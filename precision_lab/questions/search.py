@@ -8,7 +8,6 @@ import functools
 import glob
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,7 +15,6 @@ import pandas as pd
 from precision_lab.analysis.budgets import BROKEN_KL, HEADROOM
 from precision_lab.analysis.knapsack import cheap_cover
 from precision_lab.analysis.ranges import COLUMNS, operations
-from precision_lab.analysis.ranking import nan_as_worst
 from precision_lab.analysis.verdicts import near_ceiling
 from precision_lab.numerics.formats import Format
 from precision_lab.numerics.regime import Regime
@@ -24,6 +22,7 @@ from precision_lab.numerics.rules import Rule
 from precision_lab.numerics.sites import Site
 from precision_lab.progress import announce
 from precision_lab.questions.allowances import AIM, Attempt, next_allowance
+from precision_lab.questions.tensors import Piece, price_of, rules_for, score_pieces
 from precision_lab.streaming.headroom import can_overflow
 from precision_lab.subjects.causes.by_part import sites_of
 from precision_lab.subjects.parts import errors_caused, in_layers, lines_to_try, parts_to_try, promoted
@@ -31,13 +30,6 @@ from precision_lab.subjects.subject import Measure, Subject
 
 _MOST_CHUNKS = 8
 _TIGHT = ["scope", "op", "format", "peak", "headroom"]
-
-
-class Piece(NamedTuple):
-    """A part, or where it is a kind of tensor, the one of that kind at `site`."""
-
-    part: Rule
-    site: Site | None = None
 
 
 def is_coarser(regime: Regime, site: Site, than: Format) -> bool:
@@ -73,7 +65,7 @@ class Search:
             return []
         if (suspects := self._overflowing()) and self.error(suspects) <= self.budget:
             return self._trimmed(suspects, is_costly)
-        return self._tensor_by_tensor() or self._trimmed(self._gathered(), is_costly)
+        return self._tensor_by_tensor(is_costly) or self._trimmed(self._gathered(), is_costly)
 
     def error(self, parts: Iterable[Rule]) -> float:
         regime = promoted(self.base, parts, self.to)
@@ -92,16 +84,7 @@ class Search:
     @functools.cached_property
     def scores(self) -> dict[Piece, float]:
         """The estimated error of each tensor that promoting could help. A function has none."""
-        products = [site for site in self._narrow if {"linear", "matmul"} <= set(site.roles)]
-        products = [site for site in products if "router" not in site.roles]  # no gradient shows a change of experts
-        pieces = [Piece(part, site) for part in self._helpful for site in products if part.matches(site)]
-        by_scope = self.subject.tensor_errors(self.base) if pieces else {}
-        unscored = {piece.part for piece in pieces if piece.site and piece.site.scope not in by_scope}
-        return {
-            piece: nan_as_worst(by_scope[piece.site.scope])
-            for piece in pieces
-            if piece.site and piece.part not in unscored and piece.part.role in (None, "head")
-        }
+        return score_pieces(self.subject, self.base, self._helpful, self._narrow)
 
     @functools.cached_property
     def caused(self) -> dict[Rule, float]:
@@ -142,12 +125,13 @@ class Search:
         sites = [site for _, row in rows.iterrows() for site in sites_of(row, self._narrow)]
         return [part for part in self.parts if any(map(part.matches, sites))]
 
-    def _tensor_by_tensor(self) -> list[Rule]:
+    def _tensor_by_tensor(self, is_costly: Callable[[Rule], bool]) -> list[Rule]:
         """Empty if the subject has no scores, or if they lead to no fix."""
         if not self.scores:
             return []
         kinds = {piece.part for piece in self.scores}
-        errors = self.scores | {Piece(part): error for part, error in self.caused.items() if part not in kinds}
+        unscored = [part for part in self.caused if part not in kinds]
+        errors = self.scores | {Piece(part): self.caused[part] for part in unscored}
         overflowing = {piece.part for piece, error in errors.items() if math.isinf(error)}
         needed = {
             piece
@@ -159,12 +143,12 @@ class Search:
             for piece, error in errors.items()
             if piece not in needed and (error >= BROKEN_KL or self._gains_digits(piece.part))
         }
-        prices = {piece: self._price_of(piece) for piece in optional}
+        prices = {piece: price_of(self.subject, self.base, piece) for piece in optional}
 
         def attempt(allowance: float) -> Attempt:
             chosen = cheap_cover(optional, prices, allowance)
             left = sum(error for piece, error in optional.items() if piece not in chosen)
-            rules = self._rules_for(needed | chosen)
+            rules = rules_for(self.subject, needed | chosen, among=errors)
             return Attempt(rules, sum(map(prices.__getitem__, chosen)), left, self.error(rules))
 
         attempts = [attempt(math.inf)]
@@ -172,31 +156,11 @@ class Search:
             attempts.append(attempt(allowance))
         for target in (AIM * self.budget, self.budget):
             if within := [each for each in attempts if each.error <= target]:
-                rules = min(within, key=lambda each: each.price).rules
-                return self._pruned(rules, target, among=[part for part in self.caused if part not in kinds])
+                rules = self._pruned(min(within, key=lambda each: each.price).rules, target, among=unscored)
+                for part in [part for part in rules if part in unscored and is_costly(part)]:
+                    rules = self._confined(rules, part, target)
+                return rules
         return []
-
-    def _price_of(self, piece: Piece) -> float:
-        if piece.site is None:
-            return self.price(piece.part)
-        costs = self.subject.costs()
-        counts = costs.weights if self.base.quantises_weights else costs.flops  # they differ for experts
-        return counts[piece.site] / counts.total()
-
-    def _rules_for(self, pieces: Collection[Piece]) -> list[Rule]:
-        """One for each part, confined to the layers of its pieces."""
-
-        def layers(part: Rule, among: Iterable[Piece]) -> set[int | None]:
-            sites = (piece.site for piece in among if piece.part == part and piece.site)
-            return {self.subject.layer_of(site.scope).number for site in sites}
-
-        rules = []
-        for part in self.parts:
-            if any(piece.part == part for piece in pieces):
-                chosen = layers(part, pieces)
-                is_whole = chosen == layers(part, self.scores)
-                rules.append(part if is_whole else in_layers(part, {n for n in chosen if n is not None}))
-        return rules
 
     def _gathered(self) -> list[Rule]:
         """Adds parts, most error for their price first, until the budget holds; or else the best on the way."""
@@ -219,7 +183,8 @@ class Search:
         if self.error(chosen) <= target:
             for part in list(filter(is_costly, chosen)):
                 chosen = self._confined(chosen, part, target)
-        return chosen
+        # A confined rule seldom makes another needless. For a checkpoint, that is not worth more passes.
+        return chosen if self.subject.is_staged else self._pruned(chosen, self.budget, among=chosen)
 
     def _pruned(self, parts: Sequence[Rule], target: float, among: Collection[Rule]) -> list[Rule]:
         """Drops those of `parts` that are `among` these, dearest first, until each that is left is needed."""

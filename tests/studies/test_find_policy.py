@@ -15,6 +15,7 @@ from precision_lab.studies.experiments import get_experiment
 from precision_lab.studies.inputs import open_inputs
 from precision_lab.studies.keys import TextSpec
 from tests import real_stacks
+from tests.printing import check_printed_form, printed
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.heavy]
 
@@ -56,10 +57,10 @@ def test_each_stack_is_printed_as_it_is_stored(repaired):
 
 
 def test_flax_has_the_printed_kl(repaired, faulty):
-    printed = repaired.table("stacks").set_index("stack").loc["Flax with jmp"]
+    row = repaired.table("stacks").set_index("stack").loc["Flax with jmp"]
     windows = open_inputs(str(faulty), TextSpec("bundled:long", max_tokens=48), None).windows
-    assert 0.5 < real_stacks.in_flax(printed.code, faulty, windows) / printed.kl_mean < 2
-    assert np.isnan(real_stacks.in_flax(printed.code.replace("activation", "nothing"), faulty, windows))
+    assert 0.5 < real_stacks.in_flax(row.code, faulty, windows) / row.kl_mean < 2
+    assert np.isnan(real_stacks.in_flax(row.code.replace("activation", "nothing"), faulty, windows))
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +105,9 @@ def test_tensors_are_chosen_one_by_one_and_the_stored_fix_has_the_measured_kl(ti
     added = run.summary.weight_bytes[2] - run.summary.weight_bytes[1]
     assert added == pytest.approx(tensors.elements[tensors.is_promoted].sum() * (32 - 6) / 8, abs=1)
     assert run.table("ranking").is_estimate.all()
+    check_printed_form(run)
+    widened, text = by_kind.sum(), printed(run)
+    assert all(f"{kind} ({count} layer" in text for kind, count in widened[widened > 0].items()) and "adds" in text
     again = pl.run("kl_vs_fp32", model=tiny, **SHORT, regimes=[run.path / "regime.yaml"], out=tmp_path)
     assert again.summary.kl_mean[1] == pytest.approx(run.summary.kl_mean_search[2])
 

@@ -186,7 +186,7 @@ def test_an_overflow_that_others_follow_is_not_said_to_be_the_cause(faulty, tmp_
 @pytest.mark.slow
 def test_only_the_cache_that_needs_it_is_widened(scaled, tmp_path):
     quiet = {f"layers.{layer}.self_attn.o_proj.weight": 1e-4 for layer in (0, 2)}
-    keys = {"base": "fp32", "kv_cache": "q4_0", "kl_budget": 1e-4}
+    keys = {"base": "tf32", "kv_cache": "q4_0", "kl_budget": 1e-4}  # whose linear layers are scored, and need nothing
     run = pl.run("find_policy", model=scaled(quiet), **SHORT, **keys, out=tmp_path)
     assert run.table("rules").part.tolist() == ["kv_cache in layers.1"]
     assert run.summary.meets_budget.tolist() == [True, False, True]

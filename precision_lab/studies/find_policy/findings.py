@@ -1,4 +1,5 @@
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,31 @@ from precision_lab.studies.find_policy.keys import Config
 from precision_lab.wording.fixes import whether_it_meets
 
 _CAUSES = 3
+_FEW_RULES = 3  # more, with their lists of layers, would not fit on a terminal
 
 
 def answer(
-    summary: pd.DataFrame, ranking: pd.DataFrame, rules: pd.DataFrame, config: Config, *, widens_cache: bool
+    summary: pd.DataFrame,
+    ranking: pd.DataFrame,
+    rules: pd.DataFrame,
+    config: Config,
+    kinds: Mapping[str, int],
+    *,
+    widens_cache: bool,
 ) -> list[str]:
+    """`kinds` has what the fix widens, with the number of layers in which it does, or 0 for what lies in none."""
     _, base, found = summary.itertuples()
     outcome = _outcome(base, found, rules, config)
     if rules.empty:
         return [outcome, *_causes(ranking)]
-    kept = Finding(f"{outcome} Keep in {config.promote_to}:", "\n".join(map(_where, rules.itertuples())))
-    return [kept, _cost(base, found, rules, widens_cache), *_causes(ranking)]
+    cost, listed = _cost(base, found, rules, widens_cache), "\n".join(map(_where, rules.itertuples()))
+    if len(rules) <= _FEW_RULES:
+        return [Finding(f"{outcome} Keep in {config.promote_to}:", listed), cost, *_causes(ranking)]
+    counted = (
+        f"{kind} ({count:,} {'layer' if count == 1 else 'layers'})" if count else kind for kind, count in kinds.items()
+    )
+    in_short = f"Keep in {config.promote_to}: {', '.join(counted)}."
+    return [outcome, in_short, cost, Finding("In full, those are:", listed), *_causes(ranking)]
 
 
 def brief(fix: Fix, summary: pd.DataFrame, budget: float) -> pd.DataFrame:

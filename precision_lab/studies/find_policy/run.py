@@ -6,7 +6,7 @@ import pandas as pd
 
 from precision_lab.analysis.budgets import Limits
 from precision_lab.errors import InputError
-from precision_lab.models.staged import StagedModel
+from precision_lab.models.staged import StagedModel, layer_of
 from precision_lab.numerics.formats import get_format
 from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
@@ -65,12 +65,13 @@ def run(config: Config, context: Context) -> Outcome:
     tables = {"summary": summary, "ranking": ranking, "rules": rules, "tight": fix.tight, "stacks": in_stacks}
     if fix.scores:
         tables["tensors"] = _tensors(fix, model)
+    kinds = _layers_by_kind(fix.parts, programs.sites, model)
     widens_cache = any(part.role == "kv_cache" for part in fix.parts)
     return Outcome(
         tables=tables,
         display=wording.display(fix, summary, config.kl_budget, label="KL mean", seen="text", unit="token"),
         brief=findings.brief(fix, summary, config.kl_budget),
-        answer=findings.answer(summary, ranking, rules, config, widens_cache=widens_cache),
+        answer=findings.answer(summary, ranking, rules, config, kinds, widens_cache=widens_cache),
         cautions=findings.cautions(summary, fix.tight, config),
         next_steps=findings.next_steps(in_stacks, config, context.folder.path / _REGIME_FILE),
         notes=findings.notes(in_stacks, config),
@@ -101,6 +102,18 @@ def _tensors(fix: Fix, model: StagedModel) -> pd.DataFrame:
         }
         for site, score in sorted(scores.items(), key=lambda item: -item[1])
     )
+
+
+def _layers_by_kind(parts: Sequence[Rule], sites: Sequence[Site], model: StagedModel) -> dict[str, int]:
+    """For each role, and each scope within a layer, the number of layers in which `parts` widen it."""
+    layers: dict[str, set[tuple[str, int]]] = {}
+    for part in parts:
+        for site in filter(part.matches, sites):
+            before, number, after = layer_of(model, site.scope)
+            of_kind = layers.setdefault(part.role or after.lstrip(".") or before, set())
+            if number is not None:
+                of_kind.add((before, number))
+    return {kind: len(of_kind) for kind, of_kind in layers.items()}
 
 
 def _in_stacks(offers: Mapping[str, Translation | Inexpressible], fix: Fix) -> pd.DataFrame:
