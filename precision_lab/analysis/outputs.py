@@ -126,10 +126,8 @@ class Reading:
 
     def _unmasked(self, expected: np.ndarray, found: np.ndarray, may_be_logits: bool, are_logits: bool) -> Any:
         """The entries that are numbers. An infinity that the reference has as well is by design, and so is a mask."""
-        peak = abs(expected).max(initial=0)
-        if peak < -MASK_BELOW and all(
-            peak < 0.99 * abs(fill) for fill in self.fills
-        ):  # the usual case, and far quicker
+        least_mask = min([-MASK_BELOW, *(0.99 * abs(fill) for fill in self.fills)])
+        if abs(expected).max(initial=0) < least_mask:  # the usual case, and far quicker
             return expected.ravel(), found.ravel()
         by_design = np.isinf(expected) & (found == expected)
         if expected.dtype.kind != "f":

@@ -9,6 +9,7 @@ Memory holds one stage's weights, and the hidden states that enter each stage.
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from precision_lab.analysis.budgets import BROKEN_KL
 from precision_lab.data.sizes import BATCH_TOKENS
 from precision_lab.data.windows import LONG_WINDOW, Batch, Window
 from precision_lab.gradients.backward import pull_back
@@ -36,8 +38,10 @@ from precision_lab.transforms.walker import Operation, Value
 from precision_lab.transforms.weight_uses import Use, Visit, at_each_use
 
 # The mean KL for each weight of the original. A tied head and its embedding are two, with one path.
+# A weight has none if it is read only inside a loop, or only to choose experts.
 Scores = dict[Weight, float]
 
+AGREEMENT = 4  # the factor within which scores must sum to a measured KL, if they are to explain it
 _FP32 = get_regime("fp32")
 _KEPT_VALUES = 2**28  # of hidden states, over all stages. A longer text goes in groups, and reads the weights for each
 
@@ -79,6 +83,11 @@ def score_weights(
                     of_change[weight] += cost / positions
             progress(1 / (len(groups) * (len(model.stages) + 1)))
     return list(map(dict, scores))
+
+
+def errors_cancel(total: float, measured: float) -> bool:
+    """Whether scores sum to far more than the KL. A large KL stops growing with its cause, so that shows nothing."""
+    return measured * AGREEMENT < total < math.inf and measured < BROKEN_KL
 
 
 def _short_pieces(window: Window) -> Iterator[Window]:

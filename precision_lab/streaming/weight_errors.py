@@ -28,21 +28,26 @@ class HeldAgainst:
     def read(self, weight: Weight, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
         values = self.unwatched.read(weight, rows)
         if weight.path in self._originals and isinstance(rows, slice):
-            seen, span = self._squares[weight.path], range(weight.shape[0])[rows]
+            seen, span = self._squares[weight.path], _all_rows(weight)[rows]
             if span and span not in seen:
                 seen[span] = _squares(values, self._original.read(self._originals[weight.path], rows))
         return values
 
     def relative_error(self, weight: Weight) -> float:
         """‖W − W₀‖ / ‖W₀‖ over the whole of one of its weights, in the Frobenius norm."""
-        seen, count = self._squares[weight.path], weight.shape[0]
+        seen, count = self._squares[weight.path], len(_all_rows(weight))
         if sorted(row for span in seen for row in span) != list(range(count)):  # an embedding is only looked up
             seen.clear()
             step = max(1, 2**6 * _VALUES_AT_ONCE // math.prod(weight.shape[1:]))
             for start in range(0, count, step):
-                self.read(weight, slice(start, min(start + step, count)))
+                self.read(weight, slice(start, start + step) if count > step else slice(None))
         error, length = np.sum([seen[span] for span in sorted(seen, key=min)], axis=0)
         return 0.0 if error == 0 else math.sqrt(error / length) if length else math.inf
+
+
+def _all_rows(weight: Weight) -> range:
+    """A scalar counts as one."""
+    return range(weight.shape[0] if weight.shape else 1)
 
 
 @np.errstate(over="ignore", invalid="ignore")

@@ -73,11 +73,14 @@ class Opened(Candidate):
         return all(self.model.relative_error(weight) == 0 for _, weight in counterparts(original, self.pretrained))
 
     def tensors(self, original: Checkpoint, scores: Mapping[Weight, float]) -> pd.DataFrame:
-        """A row for each weight, with `relative_error` as ‖W − W₀‖ / ‖W₀‖. `scores` go by the original's weights."""
+        """A row for each weight, with `relative_error` as ‖W − W₀‖ / ‖W₀‖. `scores` go by the original's weights.
+
+        A weight that differs and has no score, as one that only a loop reads, has NaN for its `kl_estimate`.
+        """
         weights, estimates = dict[str, Weight](), defaultdict[str, float](float)
         for expected, weight in dict(counterparts(original, self.pretrained)).items():
             weights[weight.path] = weight
-            estimates[weight.path] += scores.get(expected, 0)
+            estimates[weight.path] += scores.get(expected, math.nan if self.model.relative_error(weight) else 0)
         return pd.DataFrame(
             {
                 "regime": self.name,

@@ -27,6 +27,13 @@ def _known_encoding(name: str) -> str:
     return name
 
 
+def _is_one_size(value: Any) -> Any:
+    """pydantic reads only the start of a text, and would take `4500,5MB` for 4,500 bytes."""
+    if isinstance(value, str) and not re.fullmatch(r"\s*(\d[\d_]*|(\d*\.)?\d+\s*[A-Za-z]*)\s*", value):
+        raise InputError(f"{value!r} is no size. Write one number with no commas and its unit, as in 4.5GB or 105MB.")
+    return value
+
+
 def _has_a_unit(size: int) -> int:
     if size < 1000:
         raise InputError(f"That is {int(size)} bytes. Give a unit, as in 80GB.")
@@ -49,7 +56,7 @@ def _read_regimes(specs: Any) -> tuple[Regime, ...]:
     return regimes
 
 
-Size = Annotated[pydantic.ByteSize, AfterValidator(_has_a_unit)]
+Size = Annotated[pydantic.ByteSize, BeforeValidator(_is_one_size), AfterValidator(_has_a_unit)]
 Switch = Annotated[Literal["auto"] | bool, PlainValidator(_read_switch)]
 Platform = Annotated[Literal["cpu", "gpu", "tpu"] | None, Lowered]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: str(v) if isinstance(v, os.PathLike) else v)]

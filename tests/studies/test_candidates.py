@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ import precision_lab as pl
 from precision_lab.models.differences import other_settings
 from precision_lab.models.flax.families import read_config
 from precision_lab.models.loader import open_checkpoint
-from precision_lab.models.staged import read_weights
+from precision_lab.models.staged import Weight, read_weights
 from precision_lab.profiling.costs import count_costs, count_weights
+from precision_lab.streaming.weight_errors import HeldAgainst
 from precision_lab.studies.candidates import open_candidate
 from precision_lab.studies.experiments import get_experiment
 from precision_lab.studies.inputs import open_inputs
@@ -128,6 +130,22 @@ def test_blame_goes_by_what_a_change_does_and_not_by_its_size(copy_checkpoint, t
     rows = run.table("tensors").query("regime == 'unread'").set_index("tensor")
     assert (rows.relative_error.idxmax(), rows.kl_estimate.idxmax()) == (down, HURT)
     assert any(each.startswith("smoothed lost most") and "their errors cancel" in each for each in run.findings)
+
+
+def test_a_scalar_weight_has_its_relative_error():
+    weight = Weight("gain", ())
+
+    def model(value):
+        head = SimpleNamespace(weight=weight)
+        return SimpleNamespace(stages=[], head=head, module_name=None, read=lambda *_: np.array(value, np.float32))
+
+    assert HeldAgainst(model(2.5), model(2)).relative_error(weight) == 0.25
+
+
+def test_a_weight_that_differs_and_was_not_scored_has_no_estimate(tiny, halved):
+    inputs = open_inputs(str(tiny), TextSpec("bundled:paragraph"), 8)
+    table = open_candidate(CandidateKeys(model=str(halved)), inputs).tensors(inputs.pretrained, scores={})
+    assert table.kl_estimate.isna().tolist() == (table.relative_error > 0).tolist() and table.relative_error.any()
 
 
 def test_weights_are_counted_by_stage_as_in_a_whole_pass(copy_checkpoint):

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import precision_lab as pl
@@ -15,6 +16,7 @@ from precision_lab.models.staged import counterparts
 from precision_lab.runs.findings import Kind
 from precision_lab.streaming.programs import Programs
 from precision_lab.streaming.regime_sources import Candidate, compare_regimes
+from precision_lab.studies.find_mix.findings import Contest, cautions
 from tests.conftest import FIXTURES
 from tests.printing import check_printed_form, job_in
 
@@ -65,6 +67,12 @@ def test_where_a_file_is_the_best_that_fits_it_is_the_answer(keys):
     assert run.findings[0].startswith("Take ct_w4a16, at ") and not run.findings_of(Kind.NEXT)
 
 
+def test_a_file_whose_errors_cancel_is_named():
+    summary = pd.DataFrame({"regime": ["awq", "gptq", "mix"], "kl_mean": 0.05, "kl_estimate": [2, 0.07, 2]})
+    (caution,) = cautions(Contest(summary.iloc[2], None, None, is_one_file=False), summary)
+    assert caution.startswith("The errors of awq's tensors cancel")
+
+
 def test_a_mix_quantises_inputs_and_the_cache_as_its_source_does():
     original, source = open_checkpoint(str(STORED / "original")), open_checkpoint(str(WIDE))
     whole = mixed(source, {weight: source for weight, _ in counterparts(source, source)}, keeps_cache=True)
@@ -82,6 +90,8 @@ def test_a_mix_quantises_inputs_and_the_cache_as_its_source_does():
         ({"candidates": [NARROW], "max_size": "1MB"}, "two or more quantised files"),
         ({}, "as in max_size=105MB"),
         ({"max_size": 105}, "That is 105 bytes"),
+        ({"max_size": "4500,5MB"}, "one number with no commas"),
+        ({"max_size": "4GB 500MB"}, "one number with no commas"),
         ({"max_size": "1kB"}, "The smallest mix of these files takes"),
         ({"candidates": [NARROW, {"model": WIDE, "name": "mix"}]}, "Two rows would be named 'mix'"),
         ({"candidates": [NARROW, {"model": WIDE, "regime": "bf16"}]}, "no regime or kv_cache"),

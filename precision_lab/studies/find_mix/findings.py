@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from precision_lab.analysis.paired import Gap, paired_gap, paired_units
+from precision_lab.gradients.sensitivity import errors_cancel
 from precision_lab.numerics.sites import fold_layers
 from precision_lab.report.numbers import megabytes, scientific
 from precision_lab.report.tables import Cells, by_column
@@ -80,10 +81,17 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
     return by_column({str(row.regime): column(row) for row in summary.itertuples()})
 
 
-def cautions(contest: Contest) -> list[str]:
-    if not (contest.mix_wins and contest.file and contest.gap) or contest.gap.low > 0:
-        return []
-    return [f"A paired test does not tell the mix from {contest.file.regime}. Give a longer verify_text."]
+def cautions(contest: Contest, summary: pd.DataFrame) -> list[str]:
+    files: list[Any] = list(summary[summary.regime != MIX].itertuples())
+    sentences = [
+        f"The errors of {file.regime}'s tensors cancel one another, as where AWQ has moved scale between them. "
+        "They will not mix well with those of another file."
+        for file in files
+        if errors_cancel(file.kl_estimate, file.kl_mean)
+    ]
+    if contest.mix_wins and contest.file and contest.gap and not contest.gap.low > 0:
+        sentences.append(f"A paired test does not tell the mix from {contest.file.regime}. Give a longer verify_text.")
+    return sentences
 
 
 def about_other_sizes(mixes: pd.DataFrame) -> list[str]:
@@ -95,8 +103,9 @@ def about_other_sizes(mixes: pd.DataFrame) -> list[str]:
 
 def how_to_build(menu: Menu, choice: Choice, tensors: pd.DataFrame, folder: RunFolder) -> Finding:
     """It writes the file that the command reads."""
+    host = menu.files[menu.host(choice)].name
     if not all(menu.files[file].pretrained.source.ggufs for file in choice):
-        return _by_source("Next, take each tensor from this file:", tensors)
+        return _by_source("Next, take each tensor from this file:", tensors, host)
     entries = llama_quantize.entries_of(menu, choice)
     matrices = llama_quantize.importance_matrices(entries)
     if len(matrices) > 1:
@@ -104,10 +113,11 @@ def how_to_build(menu: Menu, choice: Choice, tensors: pd.DataFrame, folder: RunF
             "These files were made with different importance matrices, and llama-quantize takes only one. "
             "Make them with the same one, or else take each tensor from this file:",
             tensors,
+            host,
         )
     folder.write(_TYPES_FILE, llama_quantize.types_file(entries).encode())
     unquantised = llama_quantize.unquantised_file(menu)
-    needs = [f"{unquantised} is the unquantised GGUF"] if unquantised == llama_quantize.UNQUANTISED else []
+    needs = [f"{unquantised} is the unquantised GGUF"] if unquantised == llama_quantize.STAND_IN else []
     needs += [f"{matrix.name} is the files' importance matrix" for matrix in matrices]
     sentence = f"Next, build it, where {' and '.join(needs)}:" if needs else "Next, build it:"
     return Finding(sentence, llama_quantize.command(entries, folder.path / _TYPES_FILE, unquantised))
@@ -126,8 +136,8 @@ def _about_types(tensors: pd.DataFrame) -> str:
     return f"Its weights are {listed}."
 
 
-def _by_source(sentence: str, tensors: pd.DataFrame) -> Finding:
-    """The file that gives the most tensors is named last, for all the rest."""
-    *others, commonest = tensors.source.value_counts(ascending=True).index
-    lines = [f"{name}: {', '.join(fold_layers(tensors.tensor[tensors.source == name]))}" for name in others]
-    return Finding(sentence, "\n".join([*lines, f"{commonest}: {'all the rest' if others else 'all'}"]))
+def _by_source(sentence: str, tensors: pd.DataFrame, host: str) -> Finding:
+    """The `host` is named last, for all the rest."""
+    others = tensors[tensors.source != host].groupby("source", sort=False).tensor
+    lines = [f"{name}: {', '.join(fold_layers(names))}" for name, names in others]
+    return Finding(sentence, "\n".join([*lines, f"{host}: {'all the rest' if lines else 'all'}"]))

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from precision_lab.models.stored.gguf.container import read_contents
 from precision_lab.models.stored.source import GGUF_PART
+from precision_lab.models.stored.tensors import UNQUANTISED
 from precision_lab.studies.find_mix.menu import Choice, Menu
 
-UNQUANTISED = "model.gguf"  # stands for the original, where that was given in another form
+STAND_IN = "model.gguf"  # for the unquantised original, where that was given in another form
 
 # Under any other type, llama-quantize has rules of its own, which in some builds win over a tensor's entry.
 _DEFAULT = "Q8_0"
@@ -56,8 +57,9 @@ def types_file(entries: Mapping[str, Entry]) -> str:
 
 def unquantised_file(menu: Menu) -> str:
     source = menu.original.source
-    if not source.ggufs:
-        return UNQUANTISED
+    dtypes = {tensor.dtype for tensor in menu.original.tensors.values()}
+    if not source.ggufs or not dtypes <= {*UNQUANTISED, "MXFP4"}:  # which is the form in which gpt-oss is published
+        return STAND_IN
     name = GGUF_PART.sub(lambda part: f"-00001-of-{part['count']}.gguf", source.ggufs[0])
     return str(source.require(name, "Check the name."))
 
@@ -65,11 +67,23 @@ def unquantised_file(menu: Menu) -> str:
 def command(entries: Mapping[str, Entry], types: Path, unquantised: str) -> str:
     words = ["llama-quantize", "--tensor-type-file", str(types)]
     for importance in importance_matrices(entries):
-        words += ["--imatrix", importance.name]
-        for name, entry in entries.items():
-            if not entry.importance and entry.dtype not in _IGNORE_IMPORTANCE:
-                words += ["--exclude-weights", name]
+        words += ["--imatrix", importance.name, *_confining_importance(entries)]
     return shlex.join([*words, unquantised, "mix.gguf", _DEFAULT])
+
+
+def _confining_importance(entries: Mapping[str, Entry]) -> list[str]:
+    """The fewest flags that give the matrix to just the tensors that were rounded with it.
+
+    Either flag takes in every name that contains its own, so `output.weight` would take each `attn_output.weight`.
+    """
+    rounded_with = [name for name, entry in entries.items() if entry.importance]
+    without = [
+        name for name, entry in entries.items() if not entry.importance and entry.dtype not in _IGNORE_IMPORTANCE
+    ]
+    ways = [("--exclude-weights", without, rounded_with), ("--include-weights", rounded_with, without)]
+    exact = [(flag, named) for flag, named, rest in ways if not any(name in other for name in named for other in rest)]
+    flag, names = min(exact, key=lambda way: len(way[1]))
+    return [word for name in names for word in (flag, name)]
 
 
 def _importance_of(metadata: Mapping[str, Any]) -> Importance | None:

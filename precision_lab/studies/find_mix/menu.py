@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from precision_lab.models.checkpoint import Checkpoint
 from precision_lab.models.mixed import mixed
-from precision_lab.models.staged import StagedModel, Weight, counterparts
+from precision_lab.models.staged import StagedModel, Weight, count_parameters, counterparts
 from precision_lab.models.stored.tensors import Tensor
 from precision_lab.studies.candidates import Opened
 from precision_lab.studies.find_policy.stacks import vllm
@@ -47,9 +47,12 @@ class Menu:
         sums = [[sum(of_file.get(weight, 0) for weight in group) for of_file in scores] for group in self.groups]
         return np.nan_to_num(sums, nan=np.inf, posinf=np.inf)
 
+    def host(self, choice: Choice) -> int:
+        """The file whose settings and KV cache a mix has: the one that gives it the most parameters."""
+        return int(np.bincount(choice, weights=list(map(count_parameters, self.groups))).argmax())
+
     def model(self, choice: Choice) -> StagedModel:
-        """It has the settings and the KV cache of the file that gives it the most groups."""
-        host = int(np.bincount(choice).argmax())
+        host = self.host(choice)
         sources = {
             self.its_weights[host][weight]: self.files[file].pretrained
             for group, file in zip(self.groups, choice, strict=True)

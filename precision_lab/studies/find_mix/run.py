@@ -75,7 +75,7 @@ def run(config: Config, context: Context) -> Outcome:
         brief=ranked(table[table.regime.isin(["fp32", *names])], pairs),
         answer=findings.answer(contest, tensors, config),
         cautions=[
-            *findings.cautions(contest),
+            *findings.cautions(contest, summary),
             *about_quirks(files),
             *about_model(inputs.identity["model"]),
         ],

@@ -6,11 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from precision_lab.analysis.budgets import BROKEN_KL
 from precision_lab.analysis.ranking import worst
 from precision_lab.data.windows import make_batches
 from precision_lab.devices.compiler import Backend
-from precision_lab.gradients.sensitivity import Change, score_weights
+from precision_lab.gradients.sensitivity import AGREEMENT, Change, errors_cancel, score_weights
 from precision_lab.models.mixed import with_weights_of
 from precision_lab.report.numbers import percent, scientific
 from precision_lab.runs.findings import Finding
@@ -19,7 +18,6 @@ from precision_lab.studies.candidates import Opened
 from precision_lab.studies.inputs import Inputs
 
 _NAMED = 3
-_AGREEMENT = 4  # the factor within which the scores must sum to the measured KL, if they are to explain it
 
 
 def blame_tensors(
@@ -37,27 +35,25 @@ def blame_tensors(
 
     tables = {each.name: each.tensors(original, scores.get(each.name, {})) for each in candidates}
     sampled = positions[positions.window.isin(sample)]
-    findings = [
-        Finding(_about(name, table, sampled.kl[sampled.regime == name].to_numpy().mean()), row=name)
-        for name, table in tables.items()
-    ]
+    findings = []
+    for name, table in tables.items():
+        total, measured = sum(scores.get(name, {}).values()), sampled.kl[sampled.regime == name].to_numpy().mean()
+        findings.append(Finding(_about(name, table, total, measured), row=name))
     return pd.concat(tables.values(), ignore_index=True), findings
 
 
-def _about(name: str, tensors: pd.DataFrame, measured: float) -> str:
+def _about(name: str, tensors: pd.DataFrame, total: float, measured: float) -> str:
     if (tensors.relative_error == 0).all():
         return f"{name} holds the original's weights exactly."
-    total = tensors.kl_estimate.sum(skipna=False)
     sums = f"The scores of its tensors sum to {scientific(total)} nats, where {scientific(measured)} was measured"
     if not (math.isfinite(total) and math.isfinite(measured)):
         return _by_relative_error(name, tensors)
-    if total < measured / _AGREEMENT:
+    if total < measured / AGREEMENT:
         elsewhere = "its settings, its regime, its cache or its routing"
         return f"{_by_relative_error(name, tensors)} {sums}, so most of its KL may come from {elsewhere}."
-    # A large KL stops growing with the error that causes it, and its scores do not.
-    if total > measured * _AGREEMENT and measured < BROKEN_KL:
+    if errors_cancel(total, measured):
         return f"{_by_relative_error(name, tensors)} {sums}. So their errors cancel, as where AWQ has moved scale."
-    most: Any = worst(tensors, tensors.kl_estimate, _NAMED).query("kl_estimate > 0.005 * @total").itertuples()
+    most: Any = tensors.query("kl_estimate > 0.005 * @total").nlargest(_NAMED, "kl_estimate").itertuples()
     listed = ", ".join(f"{row.tensor} ({row.stored_dtype}, {row.kl_estimate / total:.0%})" for row in most)
     if not listed:
         return f"By estimate, the KL of {name} is spread thinly over its tensors."

@@ -67,8 +67,9 @@ def costliest_tensors(tensors: pd.DataFrame) -> Figure:
 
 
 def _largest(tensors: pd.DataFrame, column: str, title: str) -> Figure:
-    table = canvas.checked(tensors, "tensors", ["regime", "scope", "stored_dtype", column])
-    table = table.assign(value=table[column])
+    table = canvas.checked(tensors, "tensors", ["regime", "scope", "stored_dtype", "relative_error", column])
+    is_unscored = table[column].isna() & np.isfinite(table.relative_error)  # and so not the worst
+    table = table.assign(value=table[column])[~is_unscored]
     dots = [
         Dot(
             label(name, f"{run} {row.scope} ({row.stored_dtype})".strip()),

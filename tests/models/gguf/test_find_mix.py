@@ -10,6 +10,7 @@ import pytest
 import precision_lab as pl
 from precision_lab.data.texts import read_documents
 from precision_lab.runs.findings import Kind
+from precision_lab.studies.find_mix.llama_quantize import Entry, Importance, command
 from tests import gguf_bridged_files
 from tests.gguf_files import convert, quantize
 from tests.printing import check_printed_form
@@ -38,7 +39,8 @@ def built(run, folder):
         for name in (name for joined in names for name in joined.split(" + ")):
             np.testing.assert_array_equal(made[name].data, expected[name].data)
     assert rows.source.nunique() > 1
-    assert sum(tensor.n_bytes for tensor in made.values()) == run.summary.bytes.iloc[-1]
+    weights = [tensor for name, tensor in made.items() if not name.startswith("rope_")]  # those are settings
+    assert sum(tensor.n_bytes for tensor in weights) == run.summary.bytes.iloc[-1]
     return folder / "mix.gguf"
 
 
@@ -56,10 +58,21 @@ def test_the_command_builds_a_file_with_the_printed_size_and_kl(original, tmp_pa
     ]
     run = mix_of(folder, files, tmp_path / "two words")
     check_printed_form(run)
-    assert "--imatrix matrix.gguf --exclude-weights" in run.findings_of(Kind.NEXT)[0].code
+    assert "--imatrix matrix.gguf --" in run.findings_of(Kind.NEXT)[0].code
     keys = {"text": "bundled:long", "max_tokens": TEXTS["max_tokens"], "out": tmp_path}
     measured = pl.run("kl_vs_fp32", model=folder, candidates=[built(run, tmp_path)], **keys)
     assert measured.summary.kl_mean[1] == pytest.approx(run.summary.kl_mean.iloc[-1], rel=1e-3)
+
+
+@pytest.mark.parametrize("head_has_it", [False, True])
+def test_the_heads_importance_flag_takes_in_no_attention_output(head_has_it):
+    """llama-quantize matches any part of a name."""
+    matrix = Importance("matrix.gguf", ())
+    of_head, of_others = (matrix, None) if head_has_it else (None, matrix)
+    others = {f"blk.{layer}.attn_output.weight": Entry("Q4_0", of_others) for layer in range(2)}
+    flag = "--exclude-weights" if head_has_it else "--include-weights"
+    words = command({"output.weight": Entry("Q6_K", of_head), **others}, "types.txt", "model.gguf").split()
+    assert words[3:-3] == ["--imatrix", "matrix.gguf", *(word for name in others for word in (flag, name))]
 
 
 def test_files_of_two_importance_matrices_get_no_command(original, tmp_path):

@@ -153,7 +153,7 @@ def test_bits_and_errors_of_a_mixture_cover_every_expert(name, original, tmp_pat
     count = sum(tensor.n_elements for tensor in stored.values())
     assert candidate.bits_per_weight == 8 * sum(tensor.n_bytes for tensor in stored.values()) / count
 
-    row = candidate.tensors(inputs.pretrained).set_index("tensor").loc["blk.1.ffn_up_exps.weight"]
+    row = candidate.tensors(inputs.pretrained, scores={}).set_index("tensor").loc["blk.1.ffn_up_exps.weight"]
     exact = read_weights(inputs.pretrained)["layers.1.mlp.experts.up.weight"]
     error = gguf.dequantize(stored[row.name].data, gguf.GGMLQuantizationType.Q4_0) - exact
     assert (row.bits_per_weight, row.elements) == (4.5, exact.size)
