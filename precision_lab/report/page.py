@@ -77,6 +77,7 @@ def _filled(
         other_names=[
             *(fmt.name for fmt in FORMATS),
             *(name for run in runs for name in run.manifest.get("candidates", {})),
+            *(finding.row for run in runs for finding in run.findings if finding.row),
         ],
         briefs={letter: _briefs(letter, run.manifest) for letter, run in by_letter.items()},
         headlines=headlines({k: run.manifest["display"] for k, run in by_letter.items()}),

@@ -75,9 +75,10 @@ def test_where_it_does_not_fit_the_next_block_is_read_before_it_is_asked_for():
 @pytest.mark.heavy
 def test_both_plans_give_the_same_figures(name, copy_checkpoint, cli):
     words = "run", "exp=kl_vs_fp32", f"model={copy_checkpoint(name)}", "regimes=bf16", "seq_len=32", "max_tokens=1200"
-    assert "Planned for" not in cli(*words, "out=laptop")[1]
-    assert "Planned for 80 GB: weights stay on the device" in cli(*words, "out=large", "device_memory=80GB")[1]
+    assert cli(*words, "out=laptop")[0] == cli(*words, "out=large", "device_memory=80GB")[0] == 0
     laptop, large = pl.load_results("laptop")[0], pl.load_results("large")[0]
+    assert "Planned for" not in (laptop.path / "report.html").read_text("utf-8")
+    assert "Planned for 80 GB: weights stay on the device" in (large.path / "report.html").read_text("utf-8")
     assert large.manifest["plan"]["batch_tokens"] > 1200 > laptop.manifest["plan"]["batch_tokens"]
     assert_allclose(*(run.table("positions").nll_fp32 for run in (large, laptop)), atol=1e-4)
     assert laptop.summary.kl_mean_low[1] < large.summary.kl_mean[1] < laptop.summary.kl_mean_high[1]

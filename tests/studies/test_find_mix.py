@@ -52,7 +52,8 @@ def test_the_mix_lies_between_its_files_and_says_where_each_tensor_comes_from(ke
     assert (tensors.groupby(fused).source.nunique() == 1).all() and tensors.groupby(fused).size().max() == 3
     (step,) = run.findings_of(Kind.NEXT)
     assert step.sentence == "Next, take each tensor from this file:" and step.code.endswith(": all the rest")
-    assert "<svg" in (run.path / "report.html").read_text()
+    page = (run.path / "report.html").read_text()
+    assert "<svg" in page and "</i>mix</th>" in page  # with its colour
 
 
 def test_a_ranking_of_files_suggests_a_mix_that_can_be_made(keys):
