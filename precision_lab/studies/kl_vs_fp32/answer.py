@@ -111,14 +111,14 @@ def _reason(judged: Judged) -> str:
 
 
 def closeness(summary: pd.DataFrame) -> list[str]:
-    """FP16 against BF16 where both ran, or else the closest regime against the farthest."""
+    """Of the two regimes between which a reader may be choosing: FP16 and BF16, or else the closest two."""
     summary = summary.set_index("regime")
     means = summary.kl_mean[summary.kl_mean > 0].drop("fp64", errors="ignore")
     if {"bf16", "fp16"} <= set(means.index):
         means = means[["bf16", "fp16"]]
     if len(means) < 2:
         return []
-    near, far = means.sort_values().index[[0, -1]]
+    near, far = means.sort_values().index[:2]
     if not summary.kl_mean_high[near] < summary.kl_mean_low[far] and means[far] < 2 * means[near]:
         return [f"{near} and {far} are about equally close to fp32: this text does not tell them apart."]
     ratio = float(f"{means[far] / means[near]:.2g}")
