@@ -11,6 +11,7 @@ from precision_lab.questions.parity.differences import (
     LoneWeight,
     OtherNumber,
     OtherPadding,
+    OtherTable,
     Reordered,
     Shifted,
     Transposed,
@@ -112,6 +113,11 @@ def _about_difference(difference: Difference | None) -> str:
             return f"There the candidate pads by {candidate}, and the reference by {reference}."
         case Shifted(what):
             return f"The candidate's {what} is the reference's, shifted by one position."
+        case OtherTable():
+            return (
+                "That operation reads a table which depends on no input, such as RoPE's cosines, and which is not the "
+                "reference's. Check the lines that compute it."
+            )
         case Transposed(shape):
             return f"With its weight of shape {shape} transposed, the candidate agrees there."
         case Reordered(is_output=True):

@@ -71,6 +71,14 @@ def test_a_simple_difference_is_named(bug, scope, words):
     assert words in said(found)
 
 
+def test_a_table_with_other_values_is_pointed_out():
+    def rotated(x, base=100.0, combine=jnp.multiply):
+        return jnp.tanh(combine(x @ WEIGHTS[0], jnp.cos(jnp.arange(6.0)[:, None] * base ** (-jnp.arange(8) / 8))))
+
+    assert "reads a table which depends on no input" in said(pl.parity(rotated, lambda x: rotated(x, 500.0), X))
+    assert "reads a table" not in said(pl.parity(rotated, lambda x: rotated(x, combine=jnp.add), X))
+
+
 def test_outputs_in_another_order_or_shifted_are_said_to_be():
     assert "in another order" in said(pl.parity(net, lambda x: net(x).T.reshape(x.shape), X))
     assert "in another order" in said(pl.parity(net, lambda x: net(x).reshape(x.T.shape), X))

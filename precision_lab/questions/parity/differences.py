@@ -51,6 +51,11 @@ class Shifted:
 
 
 @dataclass(frozen=True)
+class OtherTable:
+    """One that the candidate computes from no input, as RoPE's cosines are."""
+
+
+@dataclass(frozen=True)
 class Transposed:
     shape: tuple[int, ...]
 
@@ -60,7 +65,7 @@ class Reordered:
     is_output: bool  # or else the operands are
 
 
-Difference = OtherNumber | Factor | LoneWeight | OtherPadding | Shifted | Transposed | Reordered
+Difference = OtherNumber | Factor | LoneWeight | OtherPadding | Shifted | OtherTable | Transposed | Reordered
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,7 @@ def at_parting(reference: Parted, candidate: Parted, helps: Callable[[Mending], 
             return difference
     if is_alike and found.place.op == "dot_general" and not (candidate.lone_arrays or reference.lone_arrays):
         return Reordered(is_output=False)
-    return None
+    return OtherTable() if _reads_other_table(reference, candidate) else None
 
 
 def in_outputs(expected: np.ndarray, found: np.ndarray, tolerance: float) -> Difference | None:
@@ -184,6 +189,18 @@ def _shift(reference: Parted, candidate: Parted) -> Shifted | None:
         if not is_known and any(_is_shifted(other, table, tolerance) for other in alike):
             return Shifted("mask" if is_mask else "table")
     return None
+
+
+def _reads_other_table(reference: Parted, candidate: Parted) -> bool:
+    """Tables are held against each other by their magnitudes' quantiles, which no layout or repetition moves."""
+
+    def quantiles(side: Parted, steps: Sequence[Step]) -> list[np.ndarray]:
+        arrays = (x for step in steps for x in side.arrays(step) if x.stored_as is None and not x.is_plain)
+        entries = (abs(x.entries.astype(np.float64)) for x in arrays if x.entries is not None)
+        return [np.quantile(x, np.linspace(0, 1, 101), method="inverted_cdf") for x in entries]
+
+    expected, found = quantiles(reference, reference.lost[:_NEAR]), quantiles(candidate, candidate.lost[:1])
+    return bool(expected) and any(all(relative_gap(a, b) > _TABLES_AGREE for a in expected) for b in found)
 
 
 def _as_table(x: np.ndarray) -> np.ndarray:
