@@ -10,6 +10,7 @@ TEXTS = {"text": "The texts", "verify_text": "The unseen texts"}  # by their key
 
 # These are compared by what they stand for, or change no result.
 _COMPARED_ELSEWHERE = {"experiment", "study", "view", "model", *TEXTS, "regimes", "platform", "strict"}
+_MOVE_NO_FIGURE = {"fail_on"}
 _COMPARED_ELSEWHERE |= {"out", "store_tokens", "quote"}  # which say what is kept and shown
 _COMPARED_ELSEWHERE |= {"device_memory", "three_pass", "native_fp8"}  # which go with the device
 
@@ -101,7 +102,7 @@ def _regimes(regimes: Mapping[str, list[dict[str, Any]]]) -> list[str]:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    return {key: value for key, value in run.config.items() if key not in _COMPARED_ELSEWHERE}
+    return {key: value for key, value in run.config.items() if key not in _COMPARED_ELSEWHERE | _MOVE_NO_FIGURE}
 
 
 def _by_key(template: str, mappings: Mapping[str, Mapping[str, Any]], opening: str = "") -> list[str]:

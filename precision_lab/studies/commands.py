@@ -89,6 +89,8 @@ def _carried(after: StudyConfig, experiment: str, leaving: Collection[str]) -> d
     earlier, defaults = dict(after), dict(get_experiment(experiment).jobs({})[0].config)
     shared = [key for key in _CARRIED if key in earlier and key in defaults and key not in leaving]
     carried = {key: earlier[key] for key in shared if earlier[key] != defaults[key]}
+    if earlier.get("fail_on"):  # a gate's folder is compared with a baseline, and should hold nothing else
+        carried.pop("out", None)
     if "verify_text" in defaults and earlier.get("text", "").lower() == defaults["verify_text"]:
         carried["verify_text"] = "bundled:passages"  # a search may not be verified on the text that it read
     if "mesh" in defaults and earlier.get("hosts") == Hosts():  # one process cannot make the mesh of several
