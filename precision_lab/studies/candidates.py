@@ -16,6 +16,7 @@ from precision_lab.models.loader import open_blueprint_like
 from precision_lab.models.shipped import as_shipped, describe_shipped, quantises_activations, quantises_cache
 from precision_lab.models.staged import Weight, count_parameters, counterparts, weights_of
 from precision_lab.models.stored.adapters import about_adapter, open_adapter
+from precision_lab.models.stored.gguf.container import read_contents
 from precision_lab.models.stored.gguf.vocabulary import ordinary_tokens
 from precision_lab.models.stored.scales import about_fused_scales, with_fused_scales
 from precision_lab.models.stored.source import ggufs_beside
@@ -40,6 +41,14 @@ class Opened(Candidate):
     def stored_bytes(self) -> int:
         """Of all of the model's weights, as the files hold them, with their scales and zero points."""
         return sum(self.pretrained.tensors[path].stored_bytes for path in weights_of(self.pretrained))
+
+    @property
+    def header_bytes(self) -> int:
+        """What a GGUF file holds before its weights, which is mostly its tokenizer."""
+        source = self.pretrained.source
+        tensors = read_contents(source).tensors.values() if source.ggufs else ()
+        parts = {tensor.path for tensor in tensors}
+        return sum(min(tensor.offset for tensor in tensors if tensor.path == part) for part in parts)
 
     @property
     def bits_per_weight(self) -> float:

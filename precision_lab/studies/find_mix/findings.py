@@ -52,16 +52,16 @@ def answer(contest: Contest, tensors: pd.DataFrame, config: Config) -> list[str]
     if file is None and not contest.mix_wins:
         return [f"Nothing within {limit} gives finite logits. To find out why, give these files to exp=kl_vs_fp32."]
     if file is None:
-        opening = f"No file fits in {limit}, but a mix does. It takes {figures} on unseen text."
+        opening = f"No file fits in {limit}, but a mix does. It takes {figures} on {config.verify_text}."
     elif contest.mix_wins:
         opening = (
-            f"The best mix within {limit} takes {figures} on unseen text. That is "
+            f"The best mix within {limit} takes {figures} on {config.verify_text}. That is "
             f"{1 - mix.kl_mean / file.kl_mean:.0%} less than {file.regime}, the closest file that fits."
         )
     else:
         opening = (
             f"Take {file.regime}, at {megabytes(file.bytes)} MB and a mean KL of {scientific(file.kl_mean)} nats on "
-            f"unseen text. No mix within {limit} was found that is closer."
+            f"{config.verify_text}. No mix within {limit} was found that is closer."
         )
         return [Finding(opening, row=file.regime)]
     return [Finding(opening, row=MIX), _about_types(tensors)]
@@ -79,6 +79,21 @@ def display(summary: pd.DataFrame) -> pd.DataFrame:
         }
 
     return by_column({str(row.regime): column(row) for row in summary.itertuples()})
+
+
+def about_limits(contest: Contest, header: int, config: Config) -> list[str]:
+    """What the size and the KL leave out. `header` is that of the largest GGUF file, or 0."""
+    sentences, limit = [], config.max_size or 0
+    best = contest.mix if contest.mix_wins else contest.file
+    if best and header and best.bytes + header > limit:
+        weights = math.floor((limit - header) / 1e3)
+        sentences.append(
+            f"With its header the file takes {megabytes(best.bytes + header)} MB. "
+            f"For a whole file within {megabytes(limit)} MB, give max_size={weights / 1e3:.10g}MB."
+        )
+    if not config.text.lower().startswith("bundled:") and config.verify_text.lower().startswith("bundled:"):
+        sentences.append("These KLs are not on your own text. Give more of it as verify_text=.")
+    return sentences
 
 
 def cautions(contest: Contest, summary: pd.DataFrame) -> list[str]:

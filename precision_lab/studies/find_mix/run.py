@@ -76,6 +76,7 @@ def run(config: Config, context: Context) -> Outcome:
         answer=findings.answer(contest, tensors, config),
         cautions=[
             *findings.cautions(contest, summary),
+            *findings.about_limits(contest, max(file.header_bytes for file in files), config),
             *about_quirks(files),
             *about_model(inputs.identity["model"]),
         ],

@@ -12,6 +12,7 @@ from precision_lab.models.staged import count_parameters, weights_of
 from precision_lab.models.stored.tensors import UNQUANTISED
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import count_weights
+from precision_lab.report.numbers import megabytes
 from precision_lab.runs.verdicts import tripping, verdicts_of
 from precision_lab.studies.base import Outcome
 from precision_lab.studies.candidates import Opened
@@ -58,7 +59,9 @@ def with_candidates(
         tables={**outcome.tables, "summary": summary, "tensors": tensors, "neighbours": pairs},
         display=display(summary),
         brief=ranked(summary, pairs),
-        answer=outcome.answer if summary.nonfinite_positions[0] else [*on_files, *outcome.answer],
+        answer=outcome.answer
+        if summary.nonfinite_positions[0]
+        else [*on_files, *_about_headers(candidates), *outcome.answer],
         cautions=[*outcome.cautions, *about_quirks(candidates), *faults, *_about_gate(summary, config.fail_on)],
         details=[*about_pairs(pairs), *outcome.details, *losses],
         next_steps=[] if needs_mending else [*mix_them(files, config), *outcome.next_steps],
@@ -87,6 +90,11 @@ def about_quirks(candidates: Sequence[Opened]) -> list[str]:
         name = f"Each of {joined([each.name for each in (first, *others)])}" if others else first.name
         sentences += dataclasses.replace(first, name=name).remarks()
     return sentences
+
+
+def _about_headers(candidates: Sequence[Opened]) -> list[str]:
+    header = max(candidate.header_bytes for candidate in candidates)
+    return [f"MB counts the weights. A GGUF file has {megabytes(header)} MB more, in its header."] if header else []
 
 
 def _about_gate(summary: pd.DataFrame, fail_on: str | None) -> list[str]:

@@ -61,6 +61,8 @@ def test_the_command_builds_a_file_with_the_printed_size_and_kl(original, tmp_pa
     assert "--imatrix matrix.gguf --" in run.findings_of(Kind.NEXT)[0].code
     keys = {"text": "bundled:long", "max_tokens": TEXTS["max_tokens"], "out": tmp_path}
     measured = pl.run("kl_vs_fp32", model=folder, candidates=[built(run, tmp_path)], **keys)
+    (size,) = (each for each in run.findings_of(Kind.CAUTION) if each.startswith("With its header the file takes"))
+    assert float(size.split()[6]) == pytest.approx((tmp_path / "mix.gguf").stat().st_size / 1e6, rel=0.01)
     assert measured.summary.kl_mean[1] == pytest.approx(run.summary.kl_mean.iloc[-1], rel=1e-3)
 
 
