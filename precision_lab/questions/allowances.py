@@ -9,6 +9,7 @@ from precision_lab.numerics.rules import Rule
 AIM = 0.8  # of the budget. The rest is kept for other text, on which the whole interval must fit
 _CLOSE = 0.75  # of that aim. A fix with less error is dearer than it need be
 _MOST_ATTEMPTS = 6
+_BLIND = 4  # a fix that leaves so many times its estimated error has met something that scores do not see
 
 
 class Attempt(NamedTuple):
@@ -16,6 +17,11 @@ class Attempt(NamedTuple):
     price: float
     left: float  # the estimated error of all that it does not promote
     error: float  # as measured
+
+
+def belie_the_scores(attempts: Sequence[Attempt], budget: float) -> bool:
+    """As where a softmax is saturated: it has no gradient there, though rounding its queries may upset it."""
+    return any(each.error > max(budget, _BLIND * each.left) for each in attempts)
 
 
 def next_allowance(attempts: Sequence[Attempt], budget: float) -> float | None:

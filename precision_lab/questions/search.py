@@ -21,7 +21,7 @@ from precision_lab.numerics.regime import Regime
 from precision_lab.numerics.rules import Rule
 from precision_lab.numerics.sites import Site
 from precision_lab.progress import announce
-from precision_lab.questions.allowances import AIM, Attempt, next_allowance
+from precision_lab.questions.allowances import AIM, Attempt, belie_the_scores, next_allowance
 from precision_lab.questions.tensors import Piece, price_of, rules_for, score_pieces
 from precision_lab.streaming.headroom import can_overflow
 from precision_lab.subjects.causes.by_part import sites_of
@@ -65,7 +65,16 @@ class Search:
             return []
         if (suspects := self._overflowing()) and self.error(suspects) <= self.budget:
             return self._trimmed(suspects, is_costly)
-        return self._tensor_by_tensor(is_costly) or self._trimmed(self._gathered(), is_costly)
+        by_scores, attempts = self._tensor_by_tensor(is_costly) if self.scores else ([], [])
+        if by_scores and not belie_the_scores(attempts, self.budget):
+            return by_scores
+        if self.scores:  # from here on every part is measured, and no figure rests on a score
+            self.scores = {}
+            del self.caused
+        by_trials = self._trimmed(self._gathered(), is_costly)
+        if by_scores and (self.error(by_trials) > self.budget or self._total(by_scores) < self._total(by_trials)):
+            return by_scores
+        return by_trials
 
     def error(self, parts: Iterable[Rule]) -> float:
         regime = promoted(self.base, parts, self.to)
@@ -101,6 +110,9 @@ class Search:
     def _helpful(self) -> list[Rule]:
         return [part for part in self.parts if self._may_overflow or self._gains_digits(part)]
 
+    def _total(self, parts: Iterable[Rule]) -> float:
+        return sum(map(self.price, parts))
+
     def _gains_digits(self, part: Rule) -> bool:
         return any(map(part.matches, self._coarse))
 
@@ -125,10 +137,8 @@ class Search:
         sites = [site for _, row in rows.iterrows() for site in sites_of(row, self._narrow)]
         return [part for part in self.parts if any(map(part.matches, sites))]
 
-    def _tensor_by_tensor(self, is_costly: Callable[[Rule], bool]) -> list[Rule]:
-        """Empty if the subject has no scores, or if they lead to no fix."""
-        if not self.scores:
-            return []
+    def _tensor_by_tensor(self, is_costly: Callable[[Rule], bool]) -> tuple[list[Rule], list[Attempt]]:
+        """The rules, which are none if the scores lead to no fix, and the attempts on the way."""
         kinds = {piece.part for piece in self.scores}
         unscored = [part for part in self.caused if part not in kinds]
         errors = self.scores | {Piece(part): self.caused[part] for part in unscored}
@@ -159,8 +169,8 @@ class Search:
                 rules = self._pruned(min(within, key=lambda each: each.price).rules, target, among=unscored)
                 for part in [part for part in rules if part in unscored and is_costly(part)]:
                     rules = self._confined(rules, part, target)
-                return rules
-        return []
+                return rules, attempts
+        return [], attempts
 
     def _gathered(self) -> list[Rule]:
         """Adds parts, most error for their price first, until the budget holds; or else the best on the way."""

@@ -14,6 +14,7 @@ from precision_lab.report.numbers import scientific
 from precision_lab.studies.experiments import get_experiment
 from precision_lab.studies.inputs import open_inputs
 from precision_lab.studies.keys import TextSpec
+from precision_lab.subjects.staged import StagedSubject
 from tests import real_stacks
 from tests.printing import check_printed_form, printed
 
@@ -44,7 +45,9 @@ def test_the_found_policy_is_small_and_comes_first(repaired):
 def test_the_printed_command_verifies_the_fix(repaired, cli):
     (command,) = (code_in(finding) for finding in repaired.findings if finding.startswith("Next, verify"))
     assert cli(*shlex.split(command.removeprefix("python -m precision_lab")))[0] == 0
-    assert pl.load_results(repaired.path.parent)[-1].summary.kl_mean[1] == pytest.approx(repaired.summary.kl_mean[2])
+    verified = pl.load_results(repaired.path.parent)[-1]
+    assert verified.config["text"] == "bundled:passages" and verified.summary.regime[1] == "fp16_fixed"
+    assert 0.2 < verified.summary.kl_mean[1] / repaired.summary.kl_mean[2] < 5
 
 
 def test_each_stack_is_printed_as_it_is_stored(repaired):
@@ -154,3 +157,18 @@ def test_a_cast_with_no_scale_has_the_ceiling_of_its_own_format():
     with pytest.warns(UserWarning, match="could still overflow dot_general in loud, whose headroom is 1"):
         assert not pl.find_policy(model, w, x, base="fp8_unscaled", logits=False).rules
     assert str(*pl.find_policy(model, w, 2 * x, base="fp8_unscaled", logits=False).rules) == "loud → fp32"
+
+
+def test_scores_that_measurement_belies_are_withdrawn(tmp_path, monkeypatch, outliers):
+    """The one layer that matters is scored as harmless, as a saturated softmax makes its queries seem."""
+
+    def blind(subject, regime):
+        return seeing(subject, regime) | {"layers.1.mlp.down": 1e-9}
+
+    seeing = StagedSubject.tensor_errors
+    monkeypatch.setattr(StagedSubject, "tensor_errors", blind)
+    base = {"base": "fp32", "recipe": {"weights": {"format": "int8", "block": "row"}}}
+    run = pl.run("find_policy", model=outliers, **SHORT, base=base, kl_budget=0.1, out=tmp_path)
+    assert run.table("rules").part.tolist() == ["layers.1.mlp.down"] and "tensors" not in run.tables
+    ranking = run.table("ranking")
+    assert ranking.part[0] == "layers.*.mlp.down" and not ranking.is_estimate.any()

@@ -1,4 +1,5 @@
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -55,9 +56,13 @@ def brief(fix: Fix, summary: pd.DataFrame, budget: float) -> pd.DataFrame:
     return by_row({row.regime: cells(fix.rows[row.Index], row) for row in (rows[2], rows[1])}, "regime")
 
 
-def cautions(summary: pd.DataFrame, tight: pd.DataFrame, config: Config) -> list[str]:
+def cautions(summary: pd.DataFrame, tight: pd.DataFrame, stacks: pd.DataFrame, config: Config) -> list[str]:
     *_, found = summary.itertuples()
     sentences = [str(found.reason)] if _is_unverified(found, config) else []
+    over: list[Any] = list(stacks[(stacks.code != "") & ~(stacks.kl_mean <= config.kl_budget)].itertuples())
+    if over and found.kl_mean <= config.kl_budget:
+        listed = " and ".join(f"{row.stack} ({_kl(row.kl_mean)})" for row in over)
+        sentences.append(f"As code for {listed}, the fix is over the budget. The report says why.")
     if len(tight):
         sentences.append(
             f"Other text could still overflow {', '.join(fold_layers(tight.scope))}: {tight.scope[0]} stays in "
@@ -67,8 +72,11 @@ def cautions(summary: pd.DataFrame, tight: pd.DataFrame, config: Config) -> list
 
 
 def next_steps(stacks: pd.DataFrame, config: Config, regime_file: Path) -> list[str]:
-    keys = {"text": config.verify_text, "regimes": [str(regime_file)]}
-    verifying = next_step("verify it, on this text or on another of yours", "kl_vs_fp32", config, **keys)
+    seen = {config.text.lower(), config.verify_text.lower()}
+    third = next(text for text in ("bundled:passages", "bundled:long", "bundled:paragraph") if text not in seen)
+    purpose = "verify it on a third text (a file of yours is best)"
+    keys: dict[str, Any] = {"text": third, "regimes": [str(regime_file)]}
+    verifying = next_step(purpose, "kl_vs_fp32", config, leaving=("text_field", "encoding"), **keys)
     return [verifying, *(_in_stack(row, config) for row in stacks.itertuples())]
 
 
@@ -82,8 +90,8 @@ def notes(stacks: pd.DataFrame, config: Config) -> list[str]:
 
 
 def _where(rule: Any) -> str:
-    """A list of layers is long, and is given once."""
-    return rule.modules if "{" in rule.part else f"{rule.part}: {rule.modules}"
+    """A list of layers is long, and is given once, with the modules."""
+    return f"{re.sub(r'{.*}', '…', rule.part)}: {rule.modules}"
 
 
 def _causes(ranking: pd.DataFrame) -> list[str]:

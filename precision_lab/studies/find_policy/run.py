@@ -72,7 +72,7 @@ def run(config: Config, context: Context) -> Outcome:
         display=wording.display(fix, summary, config.kl_budget, label="KL mean", seen="text", unit="token"),
         brief=findings.brief(fix, summary, config.kl_budget),
         answer=findings.answer(summary, ranking, rules, config, kinds, widens_cache=widens_cache),
-        cautions=findings.cautions(summary, fix.tight, config),
+        cautions=findings.cautions(summary, fix.tight, in_stacks, config),
         next_steps=findings.next_steps(in_stacks, config, context.folder.path / _REGIME_FILE),
         notes=findings.notes(in_stacks, config),
         identity=inputs.identity
