@@ -43,7 +43,7 @@ def main() -> None:
         costs = {label: whole_process(label, each, {"XDG_CACHE_HOME": scratch}) for label, each in commands.items()}
 
     for label, cost in costs.items():
-        print(f"\n{label}:", *(line for line in cost.output.splitlines() if "nats from fp32" in line), sep="\n")
+        print(f"\n{label}:", *(line for line in cost.output.splitlines() if "nats" in line), sep="\n")
         first, again = (cost.seconds / costs[own].seconds for own in ("first run", "run again"))
         print(f"It takes {first:.2f} times as long as the first run, and {again:.2f} times as long as the second.")
 

@@ -45,7 +45,7 @@ def main() -> None:
     }
 
     for cost in (ours["first run"], peers["PyTorch"]):
-        print(*(line for line in cost.output.splitlines() if "nats from fp32" in line), sep="\n")
+        print(*(line for line in cost.output.splitlines() if "nats" in line), sep="\n")
     for label, own in ours.items():
         print(f"{label}: {own.seconds / floor:.2f} times the floor of {floor:.1f} s")
         for name, peer in peers.items():
