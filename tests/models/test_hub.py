@@ -81,6 +81,14 @@ def test_a_cached_model_asks_a_failing_hub_once_and_keeps_its_files(hub, names_e
     assert len(hub.requests) == 1
 
 
+@pytest.mark.parametrize("names_errors", [True, False], ids=["hub", "mirror"])
+def test_a_file_that_a_model_lacks_is_asked_for_once(hub, names_errors):
+    hub.names_errors = names_errors
+    open_checkpoint(NAME).end_tokens()
+    lacking = [path for path in hub.requests if not (hub.folder / path.rpartition("/")[2]).is_file()]
+    assert lacking and len(lacking) == len(set(lacking))
+
+
 def test_a_closed_port_leaves_the_cache_to_answer(hub):
     (hub.folder / "generation_config.json").unlink()
     tensors = take_inventory(NAME).tensors

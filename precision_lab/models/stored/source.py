@@ -41,6 +41,8 @@ class Source:
     ggufs: tuple[str, ...] = ()  # where it stands for GGUF models and no Transformers checkpoint, a file of each
     base: "Source | None" = None  # where it is an adapter whose weights lie elsewhere
     key: str = field(default="model", compare=False)  # under which the user gave it, for a refusal's way out
+    # The client asks the hub again for a file that is not there, though it does not for one that is.
+    _absent: set[str] = field(default_factory=set, init=False, compare=False, repr=False)
 
     @property
     def of_weights(self) -> "Source":
@@ -58,8 +60,7 @@ class Source:
         return self.base.find(filename)
 
     def _find_here(self, filename: str) -> Path | None:
-        download = huggingface_hub.hf_hub_download
-        path = self.folder / filename if self.folder else self._fetch(download, filename=filename)
+        path = self.folder / filename if self.folder else self._download(filename)
         if path is None or not path.is_file():
             return None
         with path.open("rb") as file:
@@ -115,6 +116,13 @@ class Source:
     @property
     def offline_caveat(self) -> str:
         return "" if self.folder else " in the cache or within reach on the hub"
+
+    def _download(self, filename: str) -> Path | None:
+        if filename in self._absent:
+            return None
+        if (path := self._fetch(huggingface_hub.hf_hub_download, filename=filename)) is None:
+            self._absent.add(filename)
+        return path
 
     def _fetch(self, download: Callable[..., Any], **wanted: str) -> Path | None:
         try:
