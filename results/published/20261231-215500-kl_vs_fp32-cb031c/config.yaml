@@ -1,0 +1,30 @@
+experiment: kl_vs_fp32
+study: kl_vs_fp32
+kv_cache: null
+out: results
+platform: null
+strict: true
+native_fp8: auto
+quote: false
+mesh:
+  data: 1
+  model: 1
+device_memory: null
+three_pass: auto
+regimes:
+- fp32
+- bf16
+- fp16
+- fp64
+text: data/wiki.test.raw
+text_field: text
+encoding: utf-8
+max_tokens: 2048
+model: openai-community/gpt2
+seq_len: 256
+store_tokens: false
+kl_budget: 0.01
+headroom: 8.0
+fail_on: null
+candidates: []
+view: null

@@ -1,0 +1,35 @@
+experiment: engine_mismatch
+study: engine_mismatch
+kv_cache: null
+out: results
+platform: null
+strict: true
+native_fp8: auto
+quote: false
+mesh:
+  data: 1
+  model: 1
+device_memory: null
+three_pass: auto
+regimes: []
+text: bundled:prompts
+text_field: text
+encoding: utf-8
+max_tokens: null
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+seq_len: null
+store_tokens: true
+candidates: []
+rollouts: null
+endpoint: null
+sampler: bf16
+temperature: 1.0
+samples: 2
+new_tokens: 64
+seed: 0
+batch_size: 8
+served_model: null
+timeout: 60.0
+retries: 3
+clip: 0.2
+fail_on: null

@@ -1,0 +1,24 @@
+experiment: find_policy
+study: find_policy
+kv_cache: null
+out: results
+platform: null
+strict: true
+native_fp8: auto
+quote: false
+mesh:
+  data: 1
+  model: 1
+device_memory: null
+three_pass: auto
+text: bundled:passages
+text_field: text
+encoding: utf-8
+max_tokens: null
+model: HuggingFaceTB/SmolLM2-135M
+seq_len: null
+store_tokens: true
+base: int4
+kl_budget: 0.25
+promote_to: bf16
+verify_text: bundled:long

@@ -1,0 +1,24 @@
+experiment: find_policy
+study: find_policy
+kv_cache: null
+out: results
+platform: null
+strict: true
+native_fp8: auto
+quote: false
+mesh:
+  data: 1
+  model: 1
+device_memory: null
+three_pass: auto
+text: bundled:paragraph
+text_field: text
+encoding: utf-8
+max_tokens: null
+model: EleutherAI/pythia-160m
+seq_len: null
+store_tokens: true
+base: fp16
+kl_budget: 0.002
+promote_to: fp32
+verify_text: bundled:long

@@ -1,0 +1,35 @@
+experiment: format_ladder
+study: kl_vs_fp32
+kv_cache: null
+out: results
+platform: null
+strict: true
+native_fp8: auto
+quote: false
+mesh:
+  data: 1
+  model: 1
+device_memory: null
+three_pass: auto
+regimes:
+- fp32
+- tf32
+- fp16
+- bf16
+- mxfp8
+- fp8_block
+- fp8
+- fp8_unscaled
+- nvfp4
+text: bundled:passages
+text_field: text
+encoding: utf-8
+max_tokens: null
+model: HuggingFaceTB/SmolLM2-135M
+seq_len: null
+store_tokens: true
+kl_budget: 0.01
+headroom: 8.0
+fail_on: null
+candidates: []
+view: bits

@@ -1,0 +1,49 @@
+experiment: train
+study: train
+out: results
+platform: null
+strict: true
+native_fp8: auto
+quote: false
+mesh:
+  data: 1
+  model: 1
+regimes:
+- fp32
+- bf16
+- fp16
+- fp16_scaled
+- bf16_naive
+clip_norm: 1.0
+weight_decay: 0.01
+eps: 1.0e-08
+beta2: 0.95
+beta1: 0.9
+optimizer: adamw
+warmup: 0.5
+schedule: cosine
+learning_rate: 0.003
+microbatches: 1
+batch_size: 16
+steps: 150
+text: bundled:pydoc
+text_field: text
+encoding: utf-8
+max_tokens: null
+tolerance: 0.0025
+fail_on: null
+stats_every: 50
+checkpoint_every: 100
+seeds:
+- 0
+- 1
+- 2
+store_tokens: true
+eval_tokens: 8192
+seq_len: 64
+heads: 2
+layers: 2
+width: 64
+vocabulary: 2048
+tokenizer: null
+task: null
