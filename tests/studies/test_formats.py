@@ -8,6 +8,7 @@ import precision_lab as pl
 from precision_lab.data.windows import Window
 from precision_lab.devices.compiler import get_backend
 from precision_lab.models.loader import open_checkpoint
+from precision_lab.runs.findings import Kind
 from precision_lab.streaming.plan import Plan
 from precision_lab.streaming.programs import Programs
 from precision_lab.streaming.regime_sources import compare_regimes
@@ -41,10 +42,19 @@ def test_the_published_dot_product(tmp_path):
 @pytest.mark.heavy
 def test_the_ladder_descends(tiny, tmp_path):
     regimes = ["tf32", "bf16", "mxfp8", "nvfp4"]
-    summary = pl.run("format_ladder", model=tiny, regimes=regimes, max_tokens=96, out=tmp_path).summary
+    run = pl.run("format_ladder", model=tiny, regimes=regimes, max_tokens=96, out=tmp_path)
+    summary = run.summary
     assert summary.bits_per_value.tolist() == [32, 19, 16, 8.25, 4.5]
     assert summary.emulated.tolist() == [False, True, False, True, True]
     assert (summary.kl_mean.to_numpy()[1:] > 4 * summary.kl_mean.to_numpy()[:-1]).all()
+    assert summary.regime[summary.verdict == "safe"].tolist() == ["fp32", "tf32", "bf16"]
+    (answer,) = run.findings_of(Kind.ANSWER)
+    assert answer.startswith("bf16 is the narrowest safe regime, with 16 bits a weight")
+    check_printed_form(run)
+
+    run = pl.run("format_ladder", model=tiny, regimes=["nvfp4"], max_tokens=96, out=tmp_path)
+    assert run.findings_of(Kind.ANSWER)[0].startswith("No regime here")
+    assert any("nvfp4 is finite but far off" in finding for finding in run.findings_of(Kind.DETAIL))
 
 
 @pytest.mark.heavy

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from precision_lab.models.staged import Architecture
+from precision_lab.numerics.formats import FP32
 from precision_lab.numerics.regime import Regime
 from precision_lab.profiling.costs import count_weights
 from precision_lab.report.numbers import scientific
@@ -29,7 +30,11 @@ def against_bits(outcome: Outcome, model: Architecture, regimes: Sequence[Regime
     rungs = summary.sort_values("bits_per_value", ascending=False, kind="stable")
     brief = by_row({row.regime: _rung(row) for row in rungs.itertuples() if row.Index or len(rungs) == 1}, "regime")
     tables = {**outcome.tables, "summary": summary}
-    return dataclasses.replace(outcome, tables=tables, display=_ladder(rungs), brief=brief)
+    outcome = dataclasses.replace(outcome, tables=tables, display=_ladder(rungs), brief=brief)
+    if summary.nonfinite_positions[0]:
+        return outcome
+    # The table gives every rung's verdict, so the sentence on each is left to the report.
+    return dataclasses.replace(outcome, answer=[_narrowest_safe(summary)], details=[*outcome.answer, *outcome.details])
 
 
 def along_the_window(outcome: Outcome) -> Outcome:
@@ -88,6 +93,18 @@ def _about_ends(spans: pd.DataFrame) -> list[Finding]:
         for regime, rows in spans[spans.regime != "fp32"].groupby("regime", sort=False)
         if len(rows) > 1
     ]
+
+
+def _narrowest_safe(summary: pd.DataFrame) -> Finding:
+    safe = summary[(summary.verdict == "safe") & (summary.bits_per_value < FP32.bits)]
+    if safe.empty:
+        return Finding("No regime here with fewer bits a weight than fp32 is safe.")
+    row: Any = next(safe.sort_values(["bits_per_value", "kl_mean"]).itertuples())
+    return Finding(
+        f"{row.regime} is the narrowest safe regime, with {row.bits_per_value:.4g} bits a weight and a mean KL of "
+        f"{scientific(row.kl_mean)} nats.",
+        row=row.regime,
+    )
 
 
 def _rung(row: Any) -> dict[str, str]:
