@@ -155,16 +155,17 @@ def test_accumulation_is_log_log_and_marks_an_overflow(samples):
     expected = summary[summary.accumulator == "bf16 every 1"][["length", "relative_error"]].to_numpy()
     assert (axes.get_xscale(), axes.get_yscale()) == ("log", "log")
     assert lines(axes, "bf16 every 1")[0].get_xydata().tolist() == expected.tolist()
-    assert crosses(axes) == {figures.colour_of("fp16 every 1"): [16384]}
+    assert crosses(axes) == {lines(axes, "fp16 every 1")[0].get_color(): [16384]}
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("value", [0.0, np.nan, np.inf])
 def test_a_single_row_with_nothing_that_a_log_axis_can_show_is_still_drawn(value):
-    floats = ["kl", "kl_mean", "kl_mean_low", "kl_mean_high"]
+    floats = ["kl", "kl_mean", "kl_mean_low", "kl_mean_high", "kl_estimate"]
     floats += ["relative_error", "relative_error_mean", "max_abs", "loss"]
     names = {"regime": ["fp16"], "accumulator": "fp16", "scope": "embed", "skipped": False, "stored_dtype": "F16"}
-    counts = dict.fromkeys(["position", "seed", "step", "length", "loss_scale", "bits_per_value", "bits_per_weight"], 1)
+    counts = dict.fromkeys(["position", "seed", "step", "length", "loss_scale"], 1)
+    counts |= dict.fromkeys(["bits_per_value", "bits_per_weight", "bytes"], 1)
     row = pd.DataFrame(names | counts | dict.fromkeys(floats, value))
     others = {"colour_of", "gradient_histogram", "kl_by_part", "routing_by_layer", "shaded_text"}
     others |= {"error_by_probability", "error_by_step", "gap_by_depth", "ratio_tails"}

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,18 +16,22 @@ from precision_lab.studies.find_mix.keys import MIX
 def kl_of_mixes(summary: pd.DataFrame, mixes: Sequence[pd.DataFrame] = ()) -> Figure:
     """Mean KL against size, from the `summary` of `find_mix`, with a line through each run's table `mixes`."""
     table = canvas.checked(summary, "summary", ["regime", "kl_mean", "kl_mean_low", "kl_mean_high", "bytes"])
+    shown = [*table.kl_mean_low, *table.kl_mean_high, *table.kl_mean, *(kl for curve in mixes for kl in curve.kl_mean)]
     figure, panels = canvas.panels(table, 3.6)
     for number, panel in enumerate(panels):
         (axes,) = panel.axes
         curves = mixes[number : number + 1]
-        canvas.log_axis(axes, "y", [*table.kl_mean_low, *table.kl_mean_high, *table.kl_mean])
+        canvas.log_axis(axes, "y", shown)
         canvas.name_axes(axes, "size of the weights (MB)", f"mean {KL_LABEL}")
         axes.margins(x=0.15)
         for curve in curves:
             canvas.series(axes, curve.bytes / 1e6, curve.kl_mean, MIX, marker="o", markersize=3.5)
-        rows: Any = panel.rows[panel.rows.kl_mean > 0].itertuples()
+        rows: Any = panel.rows.itertuples()
         for row in rows:
             x, colour = row.bytes / 1e6, colour_of(row.regime)
+            if not 0 < row.kl_mean < math.inf:  # which a log axis has no place for, so it is marked at the edge
+                canvas.series(axes, [x], [row.kl_mean], row.regime)
+                continue
             axes.plot([x, x], [row.kl_mean_low, row.kl_mean_high], color=colour, linewidth=1.8)
             axes.plot(x, row.kl_mean, "o", color=colour, markersize=6.5)
             offset, side = ((-7, -7), "right") if row.regime == MIX else ((7, 0), "left")
