@@ -79,7 +79,7 @@ class Spectrum:
     def filled(self, counts: np.ndarray, fractions: np.ndarray, peak: float) -> "Spectrum":
         """`counts[i]` entries reach i of the edges, so the first are the zeros. Each entry is a power of two
         times 1 + f, and `fractions[i]` is the sum of their f."""
-        counts = np.append(0, counts[1:])
+        counts = np.concatenate([[0], counts[1:]])
         sums = np.ldexp(counts[1:-1] + fractions[1:-1], np.frexp(self.edges[:-1])[1] - 1)
         return Spectrum(self.edges, counts[:-1].cumsum(), np.append(0, sums.cumsum()), int(counts.sum()), peak)
 

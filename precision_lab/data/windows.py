@@ -43,7 +43,7 @@ class Window:
     @property
     def targets(self) -> np.ndarray:
         """The next token at each scored position. The window's last has none."""
-        return np.append(self.tokens[1:], NO_TARGET).astype(np.int32)[self.scored]
+        return np.concatenate([self.tokens[1:], [NO_TARGET]]).astype(np.int32)[self.scored]
 
     def first(self, count: int | None) -> "Window":
         """Its first `count` tokens. A position is picked for the token after it, and goes with that one."""
@@ -135,7 +135,7 @@ def describe_windows(windows: Sequence[Window], name: str) -> dict[str, Any]:
         opening = window.first_scored if window.source is None else -len(window.source)
         digest.update(np.append([opening, len(window.text)], window.text).astype("<i4").tobytes())
         if window.picked is not None:
-            digest.update(np.append(len(window.picked), window.picked).astype("<i4").tobytes())
+            digest.update(np.append([len(window.picked)], window.picked).astype("<i4").tobytes())
     cut = sum(window.is_cut for window in windows)
     return {
         "name": name,

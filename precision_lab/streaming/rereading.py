@@ -53,7 +53,7 @@ class Rereading(Continuing):
             steps.append(next_token(self._logits(regime, batch), given[len(steps)], sampling, np.int32(len(steps))))
             tokens = np.asarray(steps[-1].tokens)
             is_open &= ~np.isin(tokens, self._ends)
-            texts = [np.append(text, max(token, 0)) for text, token in zip(texts, tokens, strict=True)]
+            texts = [np.concatenate([text, [max(token, 0)]]) for text, token in zip(texts, tokens, strict=True)]
         steps += [steps[-1]] * (self._new_tokens - len(steps))  # every row has ended, so these only fill the shape
         return self._programs.compile("all steps", _stacked, regime)(steps)
 

@@ -45,7 +45,7 @@ class Fingerprint:
         if not _FLAT * moments[1] < spread < np.inf:
             return None
         places = np.searchsorted(entries, _ANCHORS)[:, None] + np.arange(_RUN)
-        ends = np.append(entries, np.inf)[places[:, -1].clip(max=entries.size)]
+        ends = np.concatenate([entries, [np.inf]])[places[:, -1].clip(max=entries.size)]
         return cls(entries.size, sketch, spread, entries[np.unique(places[places < entries.size])], ends, samples_of(x))
 
     def distance(self, other: "Fingerprint") -> float:
