@@ -35,7 +35,8 @@ class Samples:
         }
         text = {"name": "notes.txt", "tokens": 64, "scored_tokens": 64, "sha256": "a" * 64} | manifest.get("text", {})
         folder = new_run(self.out, experiment, config, **defaults | manifest | {"text": text})
-        shown = display(tables["summary"]) if "perplexity" in tables["summary"] else pd.DataFrame()
+        is_comparison = {"perplexity", "verdict"} <= set(tables["summary"])
+        shown = display(tables["summary"]) if is_comparison else pd.DataFrame()
         stored = [Finding.of(text, Kind.ANSWER).to_dict(quote=True) for text in findings]
         folder.finish(tables, display={"title": None, **shown.to_dict("split")}, findings=stored)
         return open_run(folder.path)

@@ -15,11 +15,13 @@ from precision_lab.report import page as page_module
 from precision_lab.report.quoting import TEXT_COLUMNS, to_pass_on, withholds_text
 from precision_lab.runs.findings import Finding
 from precision_lab.studies.experiments import charts_of, get_experiment, list_studies
+from tests.conftest import FIXTURES
 from tests.printing import check_printed_form
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 CANARY = "^"  # one token, which no page has of its own
+STORED = FIXTURES / "stored"
 HOW = "report RUN quote=true"
 QUICK = {"regimes": "bf16", "seq_len": 16}
 TRAINING = QUICK | {"regimes": "fp32", "seeds": 0, "steps": 1, "batch_size": 1, "stats_every": None}
@@ -31,6 +33,12 @@ QUOTING = {
 }
 SILENT = {
     "find_policy": {"base": "bf16", "seq_len": 16, "max_tokens": 16, "kl_budget": 1},
+    "find_mix": {
+        "candidates": [str(STORED / "ct_w4a16"), str(STORED / "ct_fp8_static")],
+        "max_size": "1MB",
+        "seq_len": 16,
+        "max_tokens": 16,
+    },
     "grad_underflow": QUICK | {"loss_scales": 1},
     "finetune": TRAINING,
     "train": TRAINING | {"layers": 1, "width": 8, "vocabulary": 256},
@@ -72,9 +80,10 @@ def test_every_study_that_reads_text_is_tried():
 @pytest.mark.heavy
 @pytest.mark.usefixtures("no_drawings")
 @pytest.mark.parametrize("study", [*QUOTING, *SILENT])
-def test_a_study_quotes_only_when_it_is_asked(study, tiny, massive, cli, tmp_path):
+def test_a_study_quotes_only_when_it_is_asked(study, tiny, massive, copy_checkpoint, cli, tmp_path):
     (tmp_path / "mine.txt").write_text(CANARY * (8 if study in ("greedy_divergence", "engine_mismatch") else 160))
-    model = {} if study == "train" else {"model": str(massive if study == "activation_audit" else tiny)}
+    folder = {"activation_audit": massive, "find_mix": copy_checkpoint("stored/original")}.get(study, tiny)
+    model = {} if study == "train" else {"model": str(folder)}
     keys = {"study": study, "text": "mine.txt", **model, **(QUOTING | SILENT)[study]}
     (tmp_path / "keys.yaml").write_text(json.dumps(keys))
     status, printed = cli("run", "exp=keys.yaml", "--json")

@@ -17,6 +17,7 @@ from precision_lab.data.windows import LONG_WINDOW, Window
 from precision_lab.devices.compiler import get_backend
 from precision_lab.models.loader import open_checkpoint
 from precision_lab.questions.judge import judge
+from precision_lab.runs.findings import Kind
 from precision_lab.streaming.headroom import Gauge, GaugedPrograms, can_overflow
 from precision_lab.streaming.probing import probe_regimes
 from precision_lab.streaming.programs import Programs
@@ -104,7 +105,7 @@ def test_a_few_tokens_give_no_pass_and_the_next_command_reads_enough(study, tiny
 def test_a_search_on_a_few_tokens_is_unverified(tiny, tmp_path):
     run = pl.run("find_policy", model=tiny, text="bundled:paragraph", max_tokens=24, out=tmp_path)
     assert run.summary.meets_budget.tolist() == [True, False, False] and run.summary.kl_mean.max() < 1e-3
-    assert "is unverified" in run.findings[0] and "at least 32" in run.findings[0]
+    assert "is unverified" in run.findings[0] and "at least 32" in " ".join(run.findings_of(Kind.CAUTION))
 
 
 @pytest.mark.heavy

@@ -66,7 +66,11 @@ def test_a_step_with_dropout_and_a_loss_scale_is_that_of_filter_jit():
     args = Net(KEY), optimizer.init(eqx.filter(Net(KEY), eqx.is_array)), pl.DynamicLossScale()
     ours, theirs = pl.jit(step)(*args), eqx.filter_jit(step)(*args)
     assert (ours.dropout.p, ours.dropout.inference, ours.mlp.activation) == (0.25, False, jax.nn.relu)
-    assert eqx.tree_equal(ours, theirs, rtol=1e-6) and not eqx.tree_equal(ours, args[0], rtol=1e-6)
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs) and not eqx.tree_equal(ours, args[0], rtol=1e-6)
+    weights = [jax.tree.leaves(eqx.filter(net, eqx.is_array)) for net in (ours, theirs)]
+    for found, expected in zip(*weights, strict=True):
+        # The norm's bias is a sum that nearly cancels, so an entry errs by the spacing of its larger terms.
+        np.testing.assert_allclose(found, expected, rtol=0, atol=4 * np.spacing(np.abs(expected).max()))
 
 
 def test_a_class_gives_its_role_to_a_layer_and_not_to_a_wrapper():
