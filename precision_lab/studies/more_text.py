@@ -39,3 +39,12 @@ def on_other_text(experiment: str, config: Any, **keys: Any) -> str:
     purpose = "confirm it on other text (a file of yours is best)"
     keys |= {"text": other, "max_tokens": config.max_tokens or _OTHER_TOKENS}
     return next_step(purpose, experiment, config, leaving=("text_field", "encoding"), **keys)
+
+
+def on_a_third_text(experiment: str, config: Any, **keys: Any) -> str:
+    """After a search on `text` and `verify_text`. It reads enough to settle what a short `max_tokens` left open."""
+    seen = {config.text.lower(), config.verify_text.lower()}
+    third = next(text for text in ("bundled:passages", PYDOC, "bundled:long") if text not in seen)
+    purpose = "verify it on a third text (a file of yours is best)"
+    keys |= {"text": third, "max_tokens": max(config.max_tokens or 0, _OTHER_TOKENS)}
+    return next_step(purpose, experiment, config, leaving=("text_field", "encoding"), **keys)

@@ -23,6 +23,7 @@ from precision_lab.streaming.probing import probe_regimes
 from precision_lab.streaming.programs import Programs
 from precision_lab.streaming.regime_sources import compare_regimes
 from precision_lab.subjects.staged import StagedSubject
+from tests.printing import job_in
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -106,6 +107,8 @@ def test_a_search_on_a_few_tokens_is_unverified(tiny, tmp_path):
     run = pl.run("find_policy", model=tiny, text="bundled:paragraph", max_tokens=24, out=tmp_path)
     assert run.summary.meets_budget.tolist() == [True, False, False] and run.summary.kl_mean.max() < 1e-3
     assert "is unverified" in run.findings[0] and "at least 32" in " ".join(run.findings_of(Kind.CAUTION))
+    settling = job_in(run.findings_of(Kind.NEXT)[0]).config
+    assert (settling.text, settling.max_tokens) == ("bundled:passages", 4096)
 
 
 @pytest.mark.heavy

@@ -11,8 +11,8 @@ from precision_lab.questions.fixes import Checked, Fix
 from precision_lab.report.numbers import megabytes, scientific
 from precision_lab.report.tables import by_row
 from precision_lab.runs.findings import Finding
-from precision_lab.studies.commands import next_step
 from precision_lab.studies.find_policy.keys import Config
+from precision_lab.studies.more_text import on_a_third_text
 from precision_lab.wording.fixes import whether_it_meets
 
 _CAUSES = 3
@@ -72,11 +72,7 @@ def cautions(summary: pd.DataFrame, tight: pd.DataFrame, stacks: pd.DataFrame, c
 
 
 def next_steps(stacks: pd.DataFrame, config: Config, regime_file: Path) -> list[str]:
-    seen = {config.text.lower(), config.verify_text.lower()}
-    third = next(text for text in ("bundled:passages", "bundled:long", "bundled:paragraph") if text not in seen)
-    purpose = "verify it on a third text (a file of yours is best)"
-    keys: dict[str, Any] = {"text": third, "regimes": [str(regime_file)]}
-    verifying = next_step(purpose, "kl_vs_fp32", config, leaving=("text_field", "encoding"), **keys)
+    verifying = on_a_third_text("kl_vs_fp32", config, regimes=[str(regime_file)])
     return [verifying, *(_in_stack(row, config) for row in stacks.itertuples())]
 
 
