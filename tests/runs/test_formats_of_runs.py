@@ -5,6 +5,7 @@ The first release wrote `format_1` and `format_1_more/unclosed_t5`, and the seco
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pandas as pd
@@ -63,6 +64,16 @@ def test_the_findings_of_format_2_keep_their_text_and_get_their_kinds():
     assert run.findings == json.loads((run.path / "manifest.json").read_text())["findings"]
     assert [finding.kind for finding in run.findings] == ["caution", "next", "note", "note", "note"]
     assert run.findings[0].row == "bf16" and run.findings[1].code.startswith("python -m precision_lab run")
+
+
+def test_a_run_of_format_3_opens_whole(cli):
+    (run,) = pl.load_results(FIXTURES / "format_3/finished")
+    rows = {name: len(run.table(name)) for name in run.tables}
+    assert rows == {"summary": 3, "positions": 72, "layers": 12, "tensors": 40, "neighbours": 1}
+    assert run.brief.MB.to_dict() == {"ct_fp8_static": "0.0372", "ct_w4a16": "0.0307"}
+    kinds = {"answer": 3, "caution": 1, "detail": 7, "next": 2, "note": 4}
+    assert Counter(finding.kind for finding in run.findings) == kinds
+    assert cli("report", run.path, "--markdown")[0] == 0
 
 
 @pytest.mark.heavy
