@@ -62,12 +62,15 @@ def test_by_itself_it_is_a_plain_optax_step(optimizer):
 @pytest.mark.parametrize("regime", ["fp16_scaled", pytest.param("bf16_kahan", marks=pytest.mark.long)])
 @pytest.mark.heavy
 def test_under_autocast_it_is_the_step_of_exp_train(regime, tmp_path):
+    def overlap(predicted, y):  # no dot product, whose terms XLA adds in another order in each of the two programs
+        return (predicted * y).sum()
+
     optimizer = optax.adam(0.01)
-    task = pl.Task(model=planted.Sound, loss=jnp.vdot, train=[(X, Y)], held_out=(X, Y), optimizer=optimizer)
+    task = pl.Task(model=planted.Sound, loss=overlap, train=[(X, Y)], held_out=(X, Y), optimizer=optimizer)
     run = pl.run("train", task=task, regimes=regime, seeds=0, steps=6, stats_every=None, out=tmp_path)
 
     def loss(model, x, y):
-        return pl.scope(role="loss")(jnp.vdot)(model(x), y)
+        return pl.scope(role="loss")(overlap)(model(x), y)
 
     model = planted.Sound(nnx.Rngs(0))
     step = pl.autocast(pl.train_step(loss, optimizer), regime)
