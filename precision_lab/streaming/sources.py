@@ -50,7 +50,8 @@ class Reported:
 
     def logprobs(self, batches: Sequence[Batch]) -> np.ndarray:
         chosen = (self.rollouts[number] for batch in batches for number in batch.windows)
-        return np.concatenate([[*each.logprobs, np.nan] for each in chosen])  # nothing follows the last token
+        # Nothing follows the last token.
+        return np.concatenate([np.append(each.logprobs, [np.nan]) for each in chosen])
 
 
 def scored_rows(arrays: Sequence[Any], batches: Sequence[Batch]) -> np.ndarray:

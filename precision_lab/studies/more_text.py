@@ -42,7 +42,7 @@ def on_other_text(experiment: str, config: Any, **keys: Any) -> str:
 
 
 def on_a_third_text(experiment: str, config: Any, **keys: Any) -> str:
-    """After a search on `text` and `verify_text`. It reads enough to settle what a short `max_tokens` left open."""
+    """After a search on `text` and `verify_text`. A short `max_tokens` is raised, as it would settle nothing."""
     seen = {config.text.lower(), config.verify_text.lower()}
     third = next(text for text in ("bundled:passages", PYDOC, "bundled:long") if text not in seen)
     purpose = "verify it on a third text (a file of yours is best)"

@@ -72,6 +72,12 @@ def massive(copy_checkpoint):
     return folder
 
 
+@pytest.fixture(scope="module")
+def original(copy_checkpoint):
+    """The model from which the stored files were quantised."""
+    return copy_checkpoint("stored/original")
+
+
 def test_every_study_that_reads_text_is_tried():
     reading = {name for name in list_studies() if "text" in get_experiment(name).config_class.model_fields}
     assert reading == {*QUOTING, *SILENT}
@@ -80,9 +86,9 @@ def test_every_study_that_reads_text_is_tried():
 @pytest.mark.heavy
 @pytest.mark.usefixtures("no_drawings")
 @pytest.mark.parametrize("study", [*QUOTING, *SILENT])
-def test_a_study_quotes_only_when_it_is_asked(study, tiny, massive, copy_checkpoint, cli, tmp_path):
+def test_a_study_quotes_only_when_it_is_asked(study, tiny, massive, original, cli, tmp_path):
     (tmp_path / "mine.txt").write_text(CANARY * (8 if study in ("greedy_divergence", "engine_mismatch") else 160))
-    folder = {"activation_audit": massive, "find_mix": copy_checkpoint("stored/original")}.get(study, tiny)
+    folder = {"activation_audit": massive, "find_mix": original}.get(study, tiny)
     model = {} if study == "train" else {"model": str(folder)}
     keys = {"study": study, "text": "mine.txt", **model, **(QUOTING | SILENT)[study]}
     (tmp_path / "keys.yaml").write_text(json.dumps(keys))
